@@ -1,0 +1,26 @@
+"""The generator of the smoke models. Run it to write them into the package again."""
+
+from pathlib import Path
+
+from onnx import TensorProto, helper
+
+from ortboot import _smoke
+
+
+def build(conv):
+    def value(name, shape):
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+
+    nodes = [helper.make_node("Conv", ["x", "w"], ["c"], pads=[1, 1, 1, 1])] if conv else []
+    nodes += [
+        helper.make_node("MatMul", ["c" if conv else "x", "m"], ["p"]),
+        helper.make_node("Abs", ["p"], ["y"]),
+    ]
+    inputs = [value(name, shape) for name, shape in _smoke.SHAPES.items() if conv or name != "w"]
+    graph = helper.make_graph(nodes, "ortboot-smoke", inputs, [value("y", _smoke.SHAPES["x"])])
+    return helper.make_model(graph, ir_version=6, opset_imports=[helper.make_opsetid("", 11)])
+
+
+if __name__ == "__main__":
+    for conv, name in _smoke.MODELS.items():
+        Path(_smoke.__file__).with_name(name).write_bytes(build(conv).SerializeToString())
