@@ -56,4 +56,4 @@ else:
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list:
-        return sorted({*globals(), *__all__})
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]

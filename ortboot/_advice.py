@@ -8,7 +8,7 @@ from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from packaging.specifiers import SpecifierSet
 
-from . import _catalog, _driver, _packages, _search, _shell, _stacks
+from . import _catalog, _driver, _loader, _packages, _search, _shell, _stacks
 from ._errors import OrtbootError
 from ._host import Host, numbers
 from ._packages import Package
@@ -92,6 +92,10 @@ def _change(problem: OrtbootError, situation: Situation, unusable: bool) -> Chan
 
     unusable = unusable or 0 < situation.driver < runtime.cuda
     at_odds_with_torch = builds and families and builds[0].cuda == torch != runtime.cuda
+    gpu_wheel = situation.packages.get(GPU_WHEEL)
+    if problem.code == "ort-conflict" and gpu_wheel and not unusable:  # keep the user's choice
+        numpy = "<2" if numbers(gpu_wheel.version) < FIRST_FOR_NUMPY_2 else ""
+        return Change(runtime.cuda, f"=={gpu_wheel.version}", numpy=numpy)
     if not runtime.cuda or unusable or (at_odds_with_torch and families != ("tensorrt",)):
         if not builds:
             return None
@@ -100,10 +104,6 @@ def _change(problem: OrtbootError, situation: Situation, unusable: bool) -> Chan
 
     numpy = "<2" if () < runtime.release < FIRST_FOR_NUMPY_2 else ""
     if problem.code == "ort-conflict":
-        gpu_wheel = situation.packages.get(GPU_WHEEL)
-        if gpu_wheel:
-            numpy = "<2" if numbers(gpu_wheel.version) < FIRST_FOR_NUMPY_2 else ""
-            return Change(runtime.cuda, f"=={gpu_wheel.version}", numpy=numpy)
         same = [build for build in builds if build.cuda == runtime.cuda]
         return (
             Change(runtime.cuda, same[0].versions, numpy="<2" * (runtime.cuda < 12))
@@ -184,7 +184,7 @@ def _major_needed(family: str, change: Change, situation: Situation) -> int:
 def _driver_cuda(host: Host) -> int:
     """The newest CUDA major that the driver runs, without starting or even loading it."""
     path = _search.driver_file(host)
-    if path in host.loaded:
+    if path in _loader.loaded():
         return next(iter(_driver.cuda_version()), 0)
     release = numbers(_catalog.split(os.path.basename(os.path.realpath(path))).version)
     branch = release[0] if len(release) > 1 else 0  # the link's target is libcuda.so.580.95.05

@@ -61,6 +61,15 @@ def gather(need: Need, folders: Sequence[Folder]) -> dict[str, tuple[str, Folder
     return found
 
 
+def is_stray(need: Need, folder: Folder, cuda: int) -> bool:
+    """cuRAND has one name in every CUDA major. Only its neighbours show whose it is."""
+    if need.family != "curand" or folder.torch:
+        return False
+    runtimes = (name for name in list_folder(folder.path) if _catalog.family_of(name) == "cudart")
+    majors = set(map(_catalog.major_of, runtimes)) - {0}
+    return bool(majors) and cuda not in majors
+
+
 def judge(
     need: Need,
     found: Mapping[str, tuple[str, Folder]],

@@ -10,8 +10,13 @@ from ._runtime import Runtime
 
 class Need(NamedTuple):
     family: str
-    names: tuple[str, ...]  # all from one folder; the last stands for the family in messages
+    names: tuple[str, ...]  # all from one folder; the last stands for the family
     required: bool = True
+
+    @property
+    def headline(self) -> tuple[str, ...]:
+        """The names to give when there is no copy at all. cuDNN's parts would drown the rest."""
+        return self.names[-1:] if self.family == "cudnn" else self.names
 
 
 def of_runtime(system: str, runtime: Runtime, cudnn: bool, tensorrt: bool) -> list[Need]:

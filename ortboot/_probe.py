@@ -142,14 +142,15 @@ def _installation(found: Survey) -> dict[str, object]:
     folders = (
         _search.folders(found.host, runtime, found.wish.search_paths) if runtime.provider else ()
     )
+    sources: dict[str, str] = {}
+    for folder in folders:
+        sources.setdefault(folder.path, folder.source)
     build = {"version": runtime.version, "cuda": runtime.cuda or None, "path": runtime.folder}
     return {
         "onnxruntime": build if runtime.folder else None,
         "libraries": [library._asdict() for library in plan.libraries],
         "rejected": [rejection._asdict() for rejection in plan.rejected],
-        "searched": [
-            {"path": p, "source": s} for p, s in {f.path: f.source for f in folders}.items()
-        ],
+        "searched": [{"path": path, "source": source} for path, source in sources.items()],
         "notes": plan.notes,
     }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from itertools import tee
+from itertools import chain, tee
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from . import _candidates, _catalog, _needs
@@ -96,18 +96,21 @@ class Resolver:
 
     def _copies(self, need: Need) -> Iterator[dict[str, tuple[str, Folder]]]:
         held = {name: self._in_process(name) for name in need.names if self._in_process(name)}
-        homes = [Folder(os.path.dirname(path), "loaded") for path in held.values()]
+        homes = [Folder(os.path.dirname(path), "beside loaded") for path in held.values()]
         if len(held) == len(need.names):  # there is nothing left to choose
             loaded = {name: (path, home) for (name, path), home in zip(held.items(), homes)}
             yield {**_candidates.gather(need, homes), **loaded}
             return
-        seen = set()
-        for source in (homes, self.folders()):
-            for folder in source:
-                found = _candidates.gather(need, [folder])
-                if found and os.path.realpath(folder.path) not in seen:
-                    seen.add(os.path.realpath(folder.path))
+        seen, second_best = set(), []
+        for folder in chain(homes, self.folders()):
+            found = _candidates.gather(need, [folder])
+            if found and os.path.realpath(folder.path) not in seen:
+                seen.add(os.path.realpath(folder.path))
+                if _candidates.is_stray(need, folder, self.runtime.cuda):
+                    second_best.append(found)
+                else:
                     yield found
+        yield from second_best
         # A family spread over folders is not our choice, but the loader would put it together.
         found = _candidates.gather(need, [folder for folder in self.folders() if folder.loader])
         if len({os.path.realpath(folder.path) for _, folder in found.values()}) > 1:
@@ -150,7 +153,7 @@ class Resolver:
         for code, needs in faults.items():
             flaws = [flaw for need in needs for flaw in self._flaws[need]]
             firsts = [(need, next(iter(self._flaws[need]), None)) for need in needs]
-            names = [name for n, flaw in firsts for name in (flaw and flaw.absent) or n.names[-1:]]
+            names = [name for n, flaw in firsts for name in (flaw and flaw.absent) or n.headline]
             evidence = [f"{flaw.path} {flaw.reason}." for flaw in flaws]
             evidence += [f"{others[n]} is another version." for n in needs if others.get(n)]
             if code == "library-missing":

@@ -10,7 +10,7 @@ from ._errors import error
 from ._host import numbers
 from ._option_table import CPU, CUDA
 
-# Both are written by tests/smoke_models.py: y = Abs(MatMul(Conv(x, w), m)), or without Conv.
+# Both are written by tests/support/smoke_models.py: y = Abs(MatMul(Conv(x, w), m)), or without Conv.
 MODELS = {True: "smoke.onnx", False: "smoke_no_conv.onnx"}
 SHAPES = {"x": (1, 8, 8, 8), "w": (8, 8, 3, 3), "m": (8, 8)}
 TOLERANCE = 0.01  # of the largest value; wide enough for TF32 and for FFT convolutions

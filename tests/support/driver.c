@@ -1,0 +1,80 @@
+/* A stand-in for NVIDIA's driver. Variables named FAKE_* describe the machine, and each call
+   that changes something is appended to the file FAKE_LOG. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static int started_in;
+
+static int setting(const char *name, int otherwise) {
+    const char *text = getenv(name);
+    return text ? atoi(text) : otherwise;
+}
+
+static void record(const char *call, int argument) {
+    FILE *file = getenv("FAKE_LOG") ? fopen(getenv("FAKE_LOG"), "a") : NULL;
+    if (!file) return;
+    fprintf(file, "%d %s %d\n", (int)getpid(), call, argument);
+    fclose(file);
+}
+
+static int ready(void) { return started_in == getpid() ? 0 : 3; }
+
+int cuInit(unsigned flags) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    record("cuInit", flags);
+    usleep(1000 * setting("FAKE_DELAY_MS", 0));
+    if (started_in) return ready();
+    if (setting("FAKE_INIT", 0)) return setting("FAKE_INIT", 0);
+    if (!setting("FAKE_GPUS", 2) || (visible && (!*visible || *visible == '-'))) return 100;
+    started_in = getpid();
+    return 0;
+}
+
+int cuDriverGetVersion(int *version) {
+    *version = setting("FAKE_VERSION", 13000);
+    return setting("FAKE_INIT", 0) == 34 ? 34 : 0;
+}
+
+int cuDeviceGetCount(int *count) {
+    *count = setting("FAKE_GPUS", 2);
+    return ready();
+}
+
+int cuDeviceGet(int *device, int index) {
+    *device = index;
+    return ready();
+}
+
+int cuDeviceGetName(char *name, int size, int device) {
+    snprintf(name, size, "Stand-in %d", device);
+    return ready();
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    int arch = setting("FAKE_ARCH", 86);
+    *value = attribute == 75 ? arch / 10 : attribute == 76 ? arch % 10 : 0;
+    return ready();
+}
+
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+    int owner = setting("FAKE_EXCLUSIVE_TO", 0);
+    record("context", device);
+    *context = &started_in;
+    return owner && owner != getpid() ? 46 : setting("FAKE_CONTEXT", ready());
+}
+
+int cuCtxPushCurrent_v2(void *context) { return ready(); }
+int cuCtxPopCurrent_v2(void **context) { return ready(); }
+
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+    *available = (size_t)3 << 30;
+    *total = (size_t)8 << 30;
+    return ready();
+}
+
+int cuGetErrorName(int status, const char **name) {
+    *name = status == 100 ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_STAND_IN";
+    return 0;
+}

@@ -1,0 +1,49 @@
+"""The repository, the download cache and the Pythons of the machine that runs the tests."""
+
+import glob
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+REPO = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get("ORTBOOT_TEST_CACHE") or Path.home() / ".cache" / "ortboot-tests")
+
+
+def call(*command, **options):
+    """Run a set-up command and return its output; a failure shows all that it printed."""
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def uv():
+    return shutil.which("uv", path=os.path.dirname(sys.executable)) or shutil.which("uv")
+
+
+def python(version):
+    """The path of a CPython such as "3.8", which is installed if the machine has none."""
+    own = CACHE / f"python-{version}"
+    known = [
+        shutil.which(f"python{version}"),
+        *glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin/python")),
+        shutil.which("python", path=own / "bin"),
+    ]
+    for path in filter(None, known):
+        if subprocess.run([path, "-V"], capture_output=True).returncode == 0:  # not a dead shim
+            return call(path, "-c", "import sys; print(sys._base_executable)").strip()
+    if shutil.which("micromamba"):
+        conda(own, f"python={version}")
+        return str(own / "bin" / "python")
+    call(uv(), "python", "install", "--no-bin", version)
+    return call(uv(), "python", "find", version).strip()
+
+
+def conda(prefix, *arguments, **env):
+    where = ["-r", CACHE / "conda", "-p", prefix, "--override-channels", "-c", "conda-forge"]
+    call("micromamba", "create", "-qy", *where, *arguments, env={**os.environ, **env})
+
+
+if __name__ == "__main__":
+    print(python(sys.argv[1]))

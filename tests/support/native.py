@@ -1,0 +1,138 @@
+"""Small real libraries that stand in for NVIDIA's, compiled once per test process."""
+
+import atexit
+import functools
+import os
+import shutil
+import struct
+import tempfile
+from pathlib import Path
+
+from ortboot import _catalog
+
+from . import machine
+
+COMPILERS = {"linux": "gcc", "windows": "x86_64-w64-mingw32-gcc"}
+DRIVER_SOURCE = Path(__file__).with_name("driver.c").read_text()
+CUDNN_RELEASES = {8: (8, 9, 7), 9: (9, 1, 0)}
+
+
+@functools.lru_cache(maxsize=None)
+def scratch():
+    folder = tempfile.mkdtemp(prefix="ortboot-tests-")
+    atexit.register(shutil.rmtree, folder)
+    return Path(folder)
+
+
+def function(name):
+    """The function that the stand-in of that name exports."""
+    return _catalog.split(name).stem.replace("-", "_") + "_works"
+
+
+@functools.lru_cache(maxsize=None)
+def _compile(name, needs, source, flags):
+    folder = Path(tempfile.mkdtemp(dir=scratch()))
+    system = "windows" if name.endswith(".dll") else "linux"
+    calls = [function(need) for need in needs if need not in _catalog.DRIVER_NAMES.values()]
+    text = "".join(f"int {call}(void);\n" for call in calls)
+    text += (
+        f"int {function(name)}(void) {{ return {'+'.join([*(f'{c}()' for c in calls), '1'])}; }}"
+    )
+    (folder / "a.c").write_text(f"{text}\n{source}\n")
+    command = [COMPILERS[system], "-shared", "-fPIC", "-s", "a.c", "-o", name]
+    if system == "linux":
+        command += [f"-Wl,-soname,{name}", "-Wl,--no-as-needed"]
+    links = [_compile(need, (), "", ()) for need in needs]
+    machine.call(*command, *links, *flags, cwd=folder)
+    return folder / name
+
+
+def library(folder, name, needs=(), source="", flags=()):
+    """Write a library that links to `needs` and calls into each of them."""
+    path = Path(folder, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if os.path.lexists(path):
+        path.unlink()
+    shutil.copy(_compile(name, tuple(needs), source, tuple(flags)), path)
+    return path
+
+
+def driver(folder, unsupported=(), system="linux"):
+    """`unsupported` names functions that only have to exist."""
+    extra = (f"int {name}() {{ return 801; }}" for name in unsupported if name not in DRIVER_SOURCE)
+    source = "\n".join([DRIVER_SOURCE, *extra])
+    return library(folder, _catalog.DRIVER_NAMES[system], source=source)
+
+
+def fatbin(*targets):
+    """A fat binary's headers. A target is 86, "90a", "100f", or "+80" for PTX."""
+    entries = b""
+    for target in map(str, targets):
+        kind, flags = 2 - target.startswith("+"), {"a": 1 << 20, "f": 1 << 21}.get(target[-1], 0)
+        header = struct.pack("<H2xIQ12xI8xQ16x", kind, 64, 8, int(target.strip("+af")), flags)
+        entries += header + b"payload!"
+    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
+
+
+def gpu_code(*targets, section=".nv_fatbin"):
+    data = ",".join(map(str, fatbin(*targets)))
+    return f'__attribute__((section("{section}"), used)) const unsigned char code[] = {{{data}}};'
+
+
+def names(cuda=12, system="linux"):
+    """Each CUDA library's file name, by its stem."""
+    if system == "linux":
+        versions = {"cudart": {10: "10.2", 11: "11.0"}, "nvrtc": {10: "10.2", 11: "11.2"}}
+        builtins = f"{cuda}.4"
+    else:
+        versions = {"cudart": {11: "110"}, "nvrtc": {11: "112_0", 12: "120_0", 13: "130_0"}}
+        builtins = f"{cuda}4"
+    every = {stem: versions.get(stem, {}).get(cuda, cuda) for stem in ("cudart", "nvrtc")}
+    every.update(cublas=cuda, cublasLt=cuda, curand=10, cufft=max(cuda - 1, 10))
+    every["nvrtc-builtins"] = builtins
+    return {stem: _catalog.file_name(system, stem, version) for stem, version in every.items()}
+
+
+def cuda(folder_of, major=12, system="linux"):
+    """Write every library but cuDNN. `folder_of` maps a wheel's component to a folder."""
+    files = names(major, system)
+    for stem, name in files.items():
+        family = _catalog.family_of(name)
+        component = {"cudart": "cuda_runtime", "nvrtc": "cuda_nvrtc"}.get(family, family)
+        library(folder_of(component), name, [files["cublasLt"]] if stem == "cublas" else [])
+
+
+def cudnn(folder, cuda=12, release=None, system="linux", only=(), targets=("+50",)):
+    """Write a cuDNN whose parts link each other, and show their release, as the real ones do."""
+    release = release or CUDNN_RELEASES[8 if cuda < 12 else 9]
+    major = release[0]
+    parts = _catalog.CUDNN_PARTS[major] + _catalog.CUDNN_TRAINING_PARTS.get(major, ())
+    base, kernels = ("graph", "ops") if major == 9 else ("ops_infer", "ops_infer")
+    for part in only or (*parts, ""):
+        stem = f"cudnn_{part}".rstrip("_")
+        needs = [base] * (part not in (base, "")) + ["ops"] * (part in ("cnn", "adv"))
+        source = gpu_code(*targets) if part == kernels and system == "linux" else ""
+        if stem in _catalog.CUDNN_TELLTALES:
+            source += f'const char blas[] = "{names(cuda, system)["cublasLt"]}";'
+        if stem in _catalog.CUDNN_RELEASE_SYMBOLS:
+            data = ",".join(map(str, reversed(release)))
+            source += f"unsigned char {_catalog.CUDNN_RELEASE_SYMBOLS[stem]}[] = {{{data}}};"
+        needed = [_catalog.file_name(system, f"cudnn_{need}", major) for need in needs]
+        library(folder, _catalog.file_name(system, stem, major), needed, source)
+
+
+def toolkit(folder, major=12, system="linux"):
+    """CUDA and cuDNN in one folder."""
+    cuda(lambda _: folder, major, system)
+    cudnn(folder, major, system=system)
+    return Path(folder)
+
+
+def wheels(site, major=12, system="linux"):
+    """CUDA and cuDNN as NVIDIA's wheels lay them out."""
+    lib = "lib" if system == "linux" else "bin"
+    shared = "cu13/lib" if system == "linux" else "cu13/bin/x86_64"
+    cuda(
+        lambda part: Path(site, "nvidia", shared if major >= 13 else f"{part}/{lib}"), major, system
+    )
+    cudnn(Path(site, "nvidia", "cudnn", lib), major, system=system)

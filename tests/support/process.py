@@ -1,0 +1,77 @@
+"""A Python environment to run things in. A load cannot be undone, so each try is a new process."""
+
+import json
+import os
+import subprocess
+import textwrap
+from pathlib import Path
+
+# What would let the developer's own set-up into a test.
+FOREIGN = ("CUDA", "CUDNN", "CONDA", "NVIDIA", "ORT", "LD_", "PYTHON", "KUBERNETES", "VIRTUAL_ENV")
+PRELUDE = """\
+import json, os, sys, warnings
+import ortboot
+def tell(value): print("\\nTOLD", json.dumps(value), flush=True)
+def attempt(call, *args, **kwargs):
+    try: call(*args, **kwargs)
+    except ortboot.OrtbootError as e: return {"code": e.code, "text": str(e), "fix": e.fix}
+def mapped(): return sorted({row.split(None, 5)[-1].strip() for row in open("/proc/self/maps")})
+"""
+
+
+class Environment:
+    wrapper = ()  # a command to put before each one
+
+    def __init__(self, home, python):
+        self.home, self.python = Path(home), str(python)
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
+        self.env.pop("container", None)
+        self.env["ORT_DISABLE_TELEMETRY"] = "1"
+
+    def command(self, *words, **env):
+        return subprocess.run(
+            [*map(str, [*self.wrapper, *words])],
+            env={**self.env, **{name: str(value) for name, value in env.items()}},
+            cwd=self.home,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=900,
+        )
+
+    def cli(self, *words, **env):
+        return self.command(self.python, "-m", "ortboot", *words, **env)
+
+    def doctor(self, *words, **env):
+        return json.loads(self.cli("doctor", "--json", *words, **env).stdout)
+
+    def script(self, code, name="script.py"):
+        (self.home / name).write_text(PRELUDE + textwrap.dedent(code), encoding="utf-8")
+        return name
+
+    def run(self, code, **env):
+        """Run code, which must end well, and return the last value that it passed to tell()."""
+        return told(self.command(self.python, self.script(code), **env))
+
+    def error(self, call, **env):
+        """The code, text and fix of the error that an expression raises in a live process."""
+        problem = self.run(f"tell(attempt(lambda: {call}))", **env)
+        assert problem, f"{call} did not raise"
+        return problem
+
+    def preload(self, arguments="", before="", **env):
+        """Preload, see that every library is really mapped, and return {name: (path, source)}."""
+        code = f"{before}\nplan = ortboot.preload({arguments})\ntell([plan.libraries, mapped()])"
+        libraries, mapped = self.run(code, **env)
+        assert {os.path.realpath(path) for _, path, _ in libraries} <= set(mapped)
+        return {name: (Path(path), source) for name, path, source in libraries}
+
+
+def told(done):
+    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    values = [line[5:] for line in done.stdout.splitlines() if line.startswith("TOLD ")]
+    return json.loads(values[-1]) if values else None
+
+
+def codes(report):
+    return [problem["code"] for problem in report["problems"]]

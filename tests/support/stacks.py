@@ -1,0 +1,84 @@
+"""Virtual environments of real wheels. uv links them out of its cache, so each costs a second."""
+
+import functools
+import subprocess
+from pathlib import Path
+
+from . import machine, native
+from .process import Environment
+
+HIDE = Path(__file__).with_name("no-system-cuda")
+# The releases that torch 2.6 pins.
+TORCH_2_6 = (
+    "nvidia-cublas-cu12==12.4.5.8",
+    "nvidia-cuda-nvrtc-cu12==12.4.127",
+    "nvidia-cuda-runtime-cu12==12.4.127",
+    "nvidia-cudnn-cu12==9.1.0.70",
+    "nvidia-cufft-cu12==11.2.1.3",
+    "nvidia-curand-cu12==10.3.5.147",
+    "nvidia-nvjitlink-cu12==12.4.127",
+)
+# Whether ONNX Runtime got its provider loaded. With no GPU behind it, a session cannot follow.
+PROVIDER_LOADS = """
+def provider_loads(kind="cuda"):
+    import onnxruntime
+    from ortboot._smoke import __file__ as home
+    name = {"cuda": "CUDA", "tensorrt": "Tensorrt"}[kind] + "ExecutionProvider"
+    try:
+        model = os.path.join(os.path.dirname(home), "smoke.onnx")
+        onnxruntime.InferenceSession(model, providers=[name])
+    except Exception:
+        pass
+    return any(path.endswith(f"providers_{kind}.so") for path in mapped())
+"""
+
+
+def can_hide_system_cuda():
+    return subprocess.run([HIDE, "true"], capture_output=True).returncode == 0
+
+
+@functools.lru_cache(maxsize=None)
+def wheel():
+    folder = native.scratch() / "dist"
+    machine.call(machine.uv(), "build", "--wheel", "-o", folder, machine.REPO)
+    return next(folder.glob("*.whl"))
+
+
+class Stack(Environment):
+    wrapper = (HIDE,)
+
+    def __init__(self, home, *requirements, python="3.11", extra="", pip=False):
+        super().__init__(home, Path(home, "venv", "bin", "python"))
+        self.env["PATH"] = f"{Path(machine.uv()).parent}:{self.env['PATH']}"
+        self.site = Path(home, "venv", "lib", f"python{python}", "site-packages")
+        make = [machine.python(python), "-m", "venv"] if pip else [machine.uv(), "venv", "-p"]
+        machine.call(*make, *[machine.python(python)] * (not pip), Path(home, "venv"))
+        self.install(f"{wheel()}[{extra}]" if extra else wheel(), *requirements)
+
+    @classmethod
+    def of(cls, home, release, *more, **options):
+        """A release of onnxruntime-gpu with the NVIDIA wheels that suit it."""
+        minor = int(release.split(".")[1])
+        extra = "cu11" if minor < 19 else "cu12" if minor < 27 else "cu13"
+        options.setdefault("python", "3.8" if minor < 16 else "3.11")
+        return cls(home, f"onnxruntime-gpu=={release}", *more, extra=extra, **options)
+
+    def install(self, *requirements):
+        machine.call(machine.uv(), "pip", "install", "--python", self.python, *requirements)
+
+    def uninstall(self, *names):
+        machine.call(machine.uv(), "pip", "uninstall", "--python", self.python, *names)
+
+    def add_driver(self):
+        """A stand-in for the driver, without which some providers do not load and some crash."""
+        from elftools.elf.elffile import ELFFile
+
+        wanted = set()
+        for path in self.site.glob("onnxruntime/capi/libonnxruntime_providers_cuda.so"):
+            with open(path, "rb") as file:
+                symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
+                wanted = {s.name for s in symbols if s["st_shndx"] == "SHN_UNDEF"}
+        wanted = sorted(name for name in wanted if name[:2] == "cu" and name[2].isupper())
+        native.driver(self.home / "driver", tuple(wanted))
+        self.env["LD_LIBRARY_PATH"] = str(self.home / "driver")
+        return self

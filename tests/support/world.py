@@ -1,0 +1,113 @@
+"""A made-up Linux machine: a virtual environment, a system tree and stand-in libraries."""
+
+import importlib.util
+import shutil
+import sys
+import venv
+from pathlib import Path
+
+from . import machine, native
+from .process import Environment
+
+BORROWED = ("numpy", "packaging", "importlib_metadata", "zipp")
+
+
+def installed(package):
+    spec = importlib.util.find_spec(package)
+    return spec and Path(spec.origin).parent
+
+
+class World(Environment):
+    def __init__(self, home):
+        super().__init__(home, Path(home, "venv", "bin", "python"))
+        self.prefix, self.root = self.home / "venv", self.home / "root"
+        self.site = self.prefix / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+        self.capi = self.site / "onnxruntime" / "capi"
+        venv.create(self.prefix, symlinks=True)
+        for folder in filter(None, map(installed, BORROWED)):
+            (self.site / folder.name).symlink_to(folder)
+        (self.site / "ortboot").symlink_to(machine.REPO / "ortboot")
+        hook = f"import ortboot._host as host; host.ROOT = {str(self.root)!a}\n"
+        (self.site / "root.pth").write_text(hook)
+        shutil.copy(machine.REPO / "ortboot" / "smoke.onnx", self.home / "model.onnx")
+        self.env["FAKE_LOG"] = str(self.home / "driver.log")
+
+    def borrow_all(self):
+        """Put the packages of the tests' own environment behind this one's."""
+        self.write(self.site / "tests.pth", str(installed("pytest").parent))
+
+    def write(self, path, text=""):
+        """Write a file; a path that is a string starts at the made-up system's root."""
+        path = self.root / path.lstrip("/") if isinstance(path, str) else path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():
+            path.unlink()
+        path.write_text(text)
+        return path
+
+    def wheel_file(self, name):
+        return next(self.site.glob(f"nvidia/*/lib/{name}"))
+
+    def record(self, name, version, requires=(), installer="pip"):
+        """Say that a distribution is installed."""
+        folder = self.site / f"{name.replace('-', '_')}-{version}.dist-info"
+        rows = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {r}" for r in requires)]
+        self.write(folder / "METADATA", "\n".join(["Metadata-Version: 2.1", *rows, ""]))
+        self.write(folder / "INSTALLER", installer)
+        return folder
+
+    def add_cpu_ort(self):
+        real = installed("onnxruntime")
+        self.capi.mkdir(parents=True)
+        for path in (*real.glob("*.py"), *real.glob("capi/*.*")):
+            (self.site / "onnxruntime" / path.relative_to(real)).symlink_to(path)
+        return self
+
+    def add_ort(self, cuda=12, version=None, cudnn=True, targets=(75, 80), flags=()):
+        """`cudnn=False` leaves it to be opened late. A `version` changes only what it claims."""
+        self.add_cpu_ort()
+        shim = Path(__file__).with_name("pretend_gpu.py")
+        self.write(self.capi / "_pybind_state.py", shim.read_text())
+        info = "package_name = 'onnxruntime-gpu'\n__version__ = ''\n"
+        self.write(self.capi / "build_and_package_info.py", info)
+        if version:
+            init = self.capi.parent / "__init__.py"
+            rows = init.read_text().splitlines()
+            rows = [f'__version__ = "{version}"' if r[:11] == "__version__" else r for r in rows]
+            self.write(init, "\n".join(rows))
+        files = native.names(cuda)
+        needs = [files[stem] for stem in ("cublasLt", "cublas", "curand", "cudart")]
+        needs += [f"libcudnn.so.{8 if cuda < 12 else 9}"] * cudnn
+        name = "libonnxruntime_providers_cuda.so"
+        native.library(self.capi, name, needs, native.gpu_code(*targets), flags)
+        return self
+
+    def add_tensorrt_provider(self, major=10):
+        needs = [f"libnvinfer.so.{major}", f"libnvonnxparser.so.{major}"]
+        native.library(self.capi, "libonnxruntime_providers_tensorrt.so", needs)
+
+    def add_tensorrt(self, folder=None, major=10):
+        folder, core = folder or self.site / "tensorrt_libs", f"libnvinfer.so.{major}"
+        native.library(folder, core)
+        for stem in ("nvinfer_plugin", "nvonnxparser"):
+            native.library(folder, f"lib{stem}.so.{major}", [core])
+
+    def add_wheels(self, cuda=12):
+        native.wheels(self.site, cuda)
+        return self
+
+    def add_torch(self, cuda="12.4"):
+        self.write(self.site / "torch" / "__init__.py")
+        self.write(self.site / "torch" / "version.py", f"cuda: Optional[str] = {cuda!r}\n")
+        (self.site / "torch" / "lib").mkdir()
+        return self.site / "torch" / "lib"
+
+    def add_driver(self):
+        self.env["LD_LIBRARY_PATH"] = str(native.driver(self.home / "driver").parent)
+        return self
+
+    def driver_calls(self):
+        """(process id, call, argument) for each start of the driver and each context."""
+        log = self.home / "driver.log"
+        rows = [row.split() for row in log.read_text().splitlines()] if log.exists() else []
+        return [(int(pid), call, int(argument)) for pid, call, argument in rows]
