@@ -117,6 +117,18 @@ def start() -> list[Gpu]:
     return [_describe(index) for index in range(count.value)]
 
 
+def hurry(device_id: int) -> None:
+    """The slow parts of `start` and `context` in the fewest calls, as each waits for the GIL."""
+    if not call("cuInit", 0):
+        _state.started_in = os.getpid()
+        if not call("cuDeviceGet", byref(c_int()), device_id):
+            context(device_id)
+
+
+def has_context(device_id: int) -> bool:
+    return device_id in _contexts
+
+
 def choose(gpus: list[Gpu], device_id: int) -> Gpu:
     if device_id < len(gpus):
         return gpus[device_id]

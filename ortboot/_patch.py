@@ -84,7 +84,7 @@ def _wrap(ort: Any, original: Callable[..., None]) -> Callable[..., None]:
 
         def attempt(request: _request.Request) -> None:
             wish = Wish((), request.cudnn, request.tensorrt)
-            _gpu.prepare(wish, request.device_id, True, given.get("sess_options"))
+            _gpu.validate(wish, request.device_id, given.get("sess_options"))
             configure = functools.partial(_ort.configure, ort, session, call, request.providers)
             _session.build(_model_of(session, given), request.device_id, configure)
 

@@ -169,6 +169,12 @@ def load_files(found: Survey) -> tuple[dict[str, str], OrtbootError | None]:
     return left_out, failure
 
 
+def loads_whole(found: Survey) -> bool:
+    """Load a survey's files, and say whether they can safely be called."""
+    left_out, failure = load_files(found)
+    return not (found.waivers or left_out or failure)
+
+
 def _mixed_cudnn(files: list[File]) -> OrtbootError | None:
     """Parts of neighbouring releases link together happily, then fail on some operators."""
     releases = {}

@@ -60,7 +60,7 @@ def serve() -> None:
 def smoke(tell: Tell, device_id: int, wish: list[Any]) -> None:
     tell(doing=f"running the smoke model on GPU {device_id}", problems=[])
     try:
-        _gpu.prepare(Wish(tuple(wish[0]), *wish[1:]), device_id, True)
+        _gpu.validate(Wish(tuple(wish[0]), *wish[1:]), device_id)
     except OrtbootError as problem:
         tell(problems=[as_dict(problem)], busy=problem._busy)
 
@@ -115,7 +115,7 @@ def examine(
     provider = CPU
     if ort and not problems:
         tell(smoke="failed")
-        if attempt("running the smoke model", lambda: _gpu.prepare(wish, device_id, True)):
+        if attempt("running the smoke model", lambda: _gpu.validate(wish, device_id)):
             tell(smoke="gpu")
             provider = CUDA
     if ort and provider == CPU and fallback:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from itertools import chain, tee
+from itertools import chain, takewhile, tee
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from . import _candidates, _catalog, _needs
@@ -12,7 +12,7 @@ from ._errors import OrtbootError, error, is_ignored
 from ._host import Host, list_folder
 from ._needs import Need
 from ._runtime import Runtime
-from ._search import Folder
+from ._search import Folder, loader_folders
 
 
 class Library(NamedTuple):
@@ -61,6 +61,7 @@ class Resolver:
                 queue[:0] = self._dependencies(need, candidate)
 
         files = _in_load_order(self._files)
+        files = tuple(file for file in files if not _found_later(file, files, self.host))
         flaws = [flaw for flaws in self._flaws.values() for flaw in flaws]
         for need in self._unmet:
             if not need.required:
@@ -182,6 +183,25 @@ _VERDICTS = {
     "library-mismatch": "what was found is for another version",
     "library-broken": "what was found cannot be loaded",
 }
+
+
+def _found_later(file: File, files: Sequence[File], host: Host) -> bool:
+    """nvJitLink is slow to load, and only cuFFT opens it. From its own folder it needs no help."""
+    if _catalog.family_of(file.name) != "nvjitlink" or file.required or file.source == "loaded":
+        return False
+    folder = os.path.dirname(file.path)
+    binaries = [(other.path, other.binary) for other in files if other.binary]
+    own_way = any(
+        _catalog.family_of(os.path.basename(path)) == "cufft"
+        and os.path.dirname(path) == folder
+        and "$ORIGIN" in binary.search_path
+        for path, binary in binaries
+    )
+    linked = any(file.name in binary.needed for _, binary in binaries)
+    # The loader tries LD_LIBRARY_PATH before that folder.
+    rivals = takewhile(lambda place: place.source == "LD_LIBRARY_PATH", loader_folders(host))
+    rivalled = any(os.path.exists(os.path.join(place.path, file.name)) for place in rivals)
+    return own_way and not linked and not rivalled
 
 
 def _in_load_order(files: dict[str, File]) -> tuple[File, ...]:

@@ -55,10 +55,17 @@ def create_session(
     try:
         if validate == "isolated":
             _validate_in_child(wish, device)
-        ort = _gpu.prepare(wish, device, bool(validate), sess_options)
-        return build(
-            source, device, lambda: _ort.construct(ort, source, sess_options, request.providers)
-        )
+        ort = _gpu.prepare(wish, device)
+        # Building comes before the smoke model because only it can overlap with the primer.
+        try:
+            session = build(
+                source, device, lambda: _ort.construct(ort, source, sess_options, request.providers)
+            )
+        except OrtbootError:
+            _gpu.finish(ort, wish, device, bool(validate), sess_options)  # its error is the cause
+            raise
+        _gpu.finish(ort, wish, device, bool(validate), sess_options)
+        return session
     except OrtbootError as problem:
         if fallback is None or problem.code in CALLERS_FAULT:
             raise
@@ -115,7 +122,7 @@ def is_available(device_id: int = 0) -> bool:
                 raise problems[0]
             _available[key] = False
             if _driver.is_in_use() or not _validate_in_child(Wish(), device):
-                _gpu.prepare(Wish(), device, True)
+                _gpu.validate(Wish(), device)
             _available[key] = True
         return _available[key]
     except Exception as problem:

@@ -10,7 +10,7 @@ from ._errors import error
 from ._host import numbers
 from ._option_table import CPU, CUDA
 
-# Both are written by tests/support/smoke_models.py: y = Abs(MatMul(Conv(x, w), m)), or without Conv.
+# y = Abs(MatMul(Conv(x, w), m)), or without Conv. tests/support/smoke_models.py writes both.
 MODELS = {True: "smoke.onnx", False: "smoke_no_conv.onnx"}
 SHAPES = {"x": (1, 8, 8, 8), "w": (8, 8, 3, 3), "m": (8, 8)}
 TOLERANCE = 0.01  # of the largest value; wide enough for TF32 and for FFT convolutions
@@ -48,7 +48,9 @@ def _infer(ort: Any, device_id: int | None, conv: bool, like: Any, inputs: dict[
     if device_id is None:
         return _ort.construct(ort, model, options, {CPU: {}}).run(None, inputs)[0]
 
-    providers = {CUDA: {"device_id": str(device_id), **({} if conv else {"enable_cudnn": "0"})}}
+    # The default search uses the same parts of cuDNN, and takes 25 ms longer over it.
+    cudnn = {"cudnn_conv_algo_search": "HEURISTIC"} if conv else {"enable_cudnn": "0"}
+    providers = {CUDA: {"device_id": str(device_id), **cudnn}}
     if numbers(ort.__version__) >= (1, 16):
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         return _ort.construct(ort, model, options, providers).run(None, inputs)[0]

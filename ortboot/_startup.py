@@ -13,7 +13,7 @@ import threading
 from typing import Callable, TypeVar
 
 T = TypeVar("T")
-LIBRARIES = "libraries"
+LIBRARIES, PRIMER = "libraries", "cuBLAS"
 FORK_PATIENCE = 30  # seconds; a driver that hangs must not take fork() with it
 
 
@@ -26,6 +26,11 @@ class _State:
 
 
 _state = _State()
+
+
+def driver(device_id: int) -> str:
+    """The name of the job that starts a GPU."""
+    return f"GPU {device_id}"
 
 
 def loading() -> threading.RLock:

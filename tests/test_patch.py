@@ -59,7 +59,7 @@ def test_which_sessions_move(working, patch, providers, device):
 
 
 def test_failure_is_loud(working):
-    call = f"ortboot.patch() or __import__('onnxruntime').InferenceSession('model.onnx', None, ['{CUDA}'])"
+    call = "ortboot.patch() or sys.modules['onnxruntime'].InferenceSession('model.onnx')"
     assert working.error(call, FAKE_GPUS=0)["code"] == "no-device"
     assert working.error(call, FAKE_ORT="drop-cuda")["code"] == "cpu-fallback"
 

@@ -132,6 +132,17 @@ def test_cudnn_that_is_opened_late_is_required_unless_declined(world):
     assert "libcublas.so.13" in world.preload("cudnn=False")
 
 
+def test_nvjitlink_is_left_to_a_cufft_that_will_find_the_same_copy(world):
+    world.add_ort(13).add_wheels(13)
+    folder, name = world.site / "nvidia/cu13/lib", "libnvJitLink.so.13"
+    native.library(folder, name)
+    assert name in world.preload()
+    native.library(folder, "libcufft.so.12", flags=["-Wl,-rpath,$ORIGIN"])
+    assert name not in world.preload()
+    rival = native.library(world.home / "other", name).parent
+    assert world.preload(LD_LIBRARY_PATH=rival)[name][0].parent == folder
+
+
 def test_part_of_a_future_cudnn_is_loaded(working):
     native.library(working.site / "nvidia/cudnn/lib", "libcudnn_new.so.9", ["libcudnn_graph.so.9"])
     assert "libcudnn_new.so.9" in working.preload()

@@ -29,9 +29,13 @@ def test_smoke_model_runs_once_per_device_and_without_the_users_options(working)
             ortboot.create_session("model.onnx", device, provider_options={{"use_tf32": False}})
         tell([request["{CUDA}"] for request in {REQUESTS}])
     """)
-    first, second = {"device_id": "0"}, {"device_id": "1"}
-    user = {"use_tf32": "0"}
-    assert requests == [first, {**first, **user}, {**first, **user}, second, {**second, **user}]
+    seen = [(request["device_id"], "use_tf32" in request) for request in requests]
+    assert seen == [("0", True), ("0", False), ("0", True), ("1", True), ("1", False)]
+
+
+def test_smoke_models_error_outranks_the_models(working):
+    problem = working.error("ortboot.create_session('absent.onnx')", FAKE_ORT="wrong")
+    assert problem["code"] == "smoke-failed"
 
 
 def test_validate_false_skips_only_the_smoke_model(working):
@@ -44,7 +48,7 @@ def test_without_cudnn(world):
     world.add_ort(13, "1.32.0", cudnn=False).add_wheels(13).add_driver()
     shutil.rmtree(world.site / "nvidia" / "cudnn")
     call = "ortboot.create_session('model.onnx', provider_options={'enable_cudnn': 0})"
-    assert world.run(f"{call}; tell({REQUESTS}[0]['{CUDA}']['enable_cudnn'])") == "0"
+    assert world.run(f"{call}; tell({REQUESTS}[1]['{CUDA}']['enable_cudnn'])") == "0"
 
 
 @pytest.mark.parametrize("validate", [True, "isolated"])

@@ -42,7 +42,21 @@ def test_warm_up_on_a_broken_installation_is_silent_and_starts_nothing(working):
 def test_interpreter_exits_cleanly_during_warm_up(working):
     done = working.command(working.python, working.script("ortboot.warm_up()"), FAKE_DELAY_MS=300)
     assert (done.returncode, done.stderr) == (0, "")
-    assert working.driver_calls()[-1][1] == "context"
+    assert "context" in [call for _, call, _ in working.driver_calls()]
+
+
+@pytest.mark.parametrize(
+    "before, primed",
+    [
+        ("", True),
+        ("import onnxruntime", False),
+        ("import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)", False),
+    ],
+)
+def test_primer_runs_only_on_an_idle_gpu_and_frees_in_the_foreground(working, before, primed):
+    working.run(f"{before}\nortboot.create_session('model.onnx', validate=False)")
+    calls = [row[1:] for row in working.driver_calls() if row[1] not in ("cuInit", "context")]
+    assert calls == [("capture-mode", 2), *[("take", 0)] * 2, *[("free", 1)] * 2] * primed
 
 
 @pytest.mark.parametrize("first", ["", "import onnxruntime"])

@@ -10,6 +10,9 @@ from PyInstaller.utils.hooks import collect_data_files, collect_dynamic_libs
 import ortboot
 from ortboot._runtime import locate
 
+# What a library finds through its own RUNPATH, and so may not be in the plan.
+FOUND_BESIDE = {"libnvinfer": "libnvinfer_builder_resource*", "libcufft": "libnvJitLink.so.*"}
+
 plan = ortboot.resolve(tensorrt=bool(os.environ.get("ORTBOOT_BUNDLE_TENSORRT")))
 for problem in plan.problems:
     logging.getLogger("PyInstaller").warning("ortboot: the app may not run on a GPU: %s", problem)
@@ -31,6 +34,6 @@ for library in plan.libraries:
     place = os.path.relpath(folder, max(sites, key=len)) if sites else "."
     place = place if place.startswith(("nvidia", "torch", "tensorrt")) else "."
     binaries.append((glob.escape(library.path), place))
-    if library.name.startswith("libnvinfer."):  # found through its RUNPATH, so not in the plan
-        resources = glob.glob(os.path.join(glob.escape(folder), "libnvinfer_builder_resource*"))
-        binaries += [(glob.escape(path), place) for path in resources]
+    pattern = FOUND_BESIDE.get(library.name.partition(".")[0])
+    beside = glob.glob(os.path.join(glob.escape(folder), pattern)) if pattern else []
+    binaries += [(glob.escape(path), place) for path in beside]

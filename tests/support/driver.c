@@ -1,9 +1,14 @@
 /* A stand-in for NVIDIA's driver. Variables named FAKE_* describe the machine, and each call
    that changes something is appended to the file FAKE_LOG. */
+#define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#ifdef _WIN32
+#define gettid getpid
+#endif
 
 static int started_in;
 
@@ -44,7 +49,7 @@ int cuDeviceGetCount(int *count) {
 
 int cuDeviceGet(int *device, int index) {
     *device = index;
-    return ready();
+    return index < setting("FAKE_GPUS", 2) ? ready() : 101;
 }
 
 int cuDeviceGetName(char *name, int size, int device) {
@@ -65,6 +70,12 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     return owner && owner != getpid() ? 46 : setting("FAKE_CONTEXT", ready());
 }
 
+int cuCtxSetCurrent(void *context) { return ready(); }
+int cuThreadExchangeStreamCaptureMode(int *mode) { return record("capture-mode", *mode), ready(); }
+int cuStreamCreate(void **stream, unsigned flags) { return record("take", 0), ready(); }
+int cuStreamDestroy_v2(void *stream) { return record("free", gettid() == getpid()), ready(); }
+int cuMemAlloc_v2(void **memory, size_t size) { return record("take", 0), ready(); }
+int cuMemFree_v2(void *memory) { return record("free", gettid() == getpid()), ready(); }
 int cuCtxPushCurrent_v2(void *context) { return ready(); }
 int cuCtxPopCurrent_v2(void **context) { return ready(); }
 

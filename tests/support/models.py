@@ -21,7 +21,7 @@ def matmul(**versions):
 
 
 def half_on_the_cpu():
-    """CUDA has no kernel for DynamicQuantizeLinear, which every dynamically quantised model uses."""
+    """CUDA has no kernel for DynamicQuantizeLinear, as in dynamically quantised models."""
     nodes = [
         helper.make_node("Abs", ["x"], ["a"]),
         helper.make_node("DynamicQuantizeLinear", ["a"], ["q", "scale", "zero"]),

@@ -38,7 +38,7 @@ def _compile(name, needs, source, flags):
     text += (
         f"int {function(name)}(void) {{ return {'+'.join([*(f'{c}()' for c in calls), '1'])}; }}"
     )
-    (folder / "a.c").write_text(f"{text}\n{source}\n")
+    (folder / "a.c").write_text(f"{source}\n{text}\n")
     command = [COMPILERS[system], "-shared", "-fPIC", "-s", "a.c", "-o", name]
     if system == "linux":
         command += [f"-Wl,-soname,{name}", "-Wl,--no-as-needed"]

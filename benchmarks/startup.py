@@ -1,0 +1,241 @@
+"""Time fresh processes from their first line to their first result. Prints Markdown tables.
+
+    python benchmarks/startup.py [loading] [warm] [evicted] [later]
+
+`loading` needs onnxruntime-gpu and its libraries. The others also need a GPU that nothing else is
+using, torch, torchvision, onnx, cuda-pathfinder and nvidia-ml-py. Linux only.
+"""
+
+import argparse
+import compileall
+import json
+import operator
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import workloads
+
+REPO = Path(__file__).resolve().parents[1]
+PLAIN = "session = onnxruntime.InferenceSession(MODEL, providers=['CUDAExecutionProvider'])"
+BASELINE = "`preload_dlls()`"
+WAYS = {
+    BASELINE: f"import onnxruntime; onnxruntime.preload_dlls(); {PLAIN}",
+    "cuda-pathfinder": "from cuda.pathfinder import load_nvidia_dynamic_lib as load\n"
+    "for name in 'cudart nvrtc cublasLt cublas cufft curand cudnn'.split(): load(name)\n"
+    f"import onnxruntime; {PLAIN}",
+    "`import torch`": f"import torch, onnxruntime; {PLAIN}",
+    "`create_session`": "import ortboot; session = ortboot.create_session(MODEL)",
+    "`validate=False`": "import ortboot; session = ortboot.create_session(MODEL, validate=False)",
+    "after `warm_up()`": "import ortboot; ortboot.warm_up(); time.sleep(1)\n"
+    "start = time.perf_counter(); session = ortboot.create_session(MODEL)",
+}
+SLOW_PEER = "`import torch`"  # gets a third of the rounds
+RESULT = "import numpy; session.run(None, {'x': numpy.ones(SHAPE, 'float32')})"
+FRAME = """\
+import time; start = time.perf_counter()
+{body}
+ms = (time.perf_counter() - start) * 1000
+import json, os, resource
+if "session" in dir(): assert session.get_providers()[0] == "CUDAExecutionProvider"
+status = dict(row.split(":", 1) for row in open("/proc/self/status"))
+peak, kept = (int(status[key].split()[0]) / 1024 for key in ("VmHWM", "VmRSS"))
+disk = resource.getrusage(resource.RUSAGE_SELF).ru_inblock / 2048
+files = sorted({{row.split(None, 5)[-1].strip() for row in open("/proc/self/maps") if "/" in row}})
+print(json.dumps(dict(ms=ms, peak=peak, kept=kept, disk=disk, files=files)), flush=True)
+{linger}
+os._exit(0)
+"""
+LATER = """
+import json, time, numpy, ortboot
+first = ortboot.create_session(MODEL)
+import onnxruntime
+feed = {'x': numpy.ones(SHAPE, 'float32')}
+first.run(None, feed)
+makers = {
+    'ours': lambda: ortboot.create_session(MODEL),
+    'plain': lambda: onnxruntime.InferenceSession(MODEL, providers=['CUDAExecutionProvider']),
+}
+times = {f'{name} {step}': [] for name in makers for step in ('create', 'run')}
+def timed(key, call, *arguments):
+    start = time.perf_counter()
+    result = call(*arguments)
+    times[key].append((time.perf_counter() - start) * 1000)
+    return result
+for turn in range(ROUNDS * 5):
+    for name in sorted(makers, reverse=turn % 2):
+        timed(f'{name} create', makers[name])
+for turn in range(ROUNDS):
+    sessions = {name: makers[name]() for name in sorted(makers, reverse=turn % 2)}
+    for _ in range(50):
+        for name, session in sessions.items():
+            timed(f'{name} run', session.run, None, feed)
+print(json.dumps(times))
+"""
+
+
+def start(code, path=()):
+    entries = [*path, str(REPO), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(entries), "ORT_DISABLE_TELEMETRY": "1"}
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([sys.executable, "-c", code], env=env, text=True, **pipes)
+
+
+def finish(child):
+    out, err = child.communicate()
+    if child.returncode:
+        sys.exit(f"A timed process failed:\n{child.args[-1]}\n{out}{err}")
+    return json.loads(out.splitlines()[-1])
+
+
+def timed(body, path=()):
+    return finish(start(FRAME.format(body=body, linger=""), path))
+
+
+def gpu_memory(body):
+    """Peak and final MiB. A run of its own, since watching the GPU slows the driver."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+    idle, samples = pynvml.nvmlDeviceGetMemoryInfo(gpu).used, []
+    child = start(FRAME.format(body=body, linger="time.sleep(0.3)"))
+    while not select.select([child.stdout], [], [], 0.002)[0]:
+        samples.append((pynvml.nvmlDeviceGetMemoryInfo(gpu).used - idle) / 2**20)
+    kept = (pynvml.nvmlDeviceGetMemoryInfo(gpu).used - idle) / 2**20
+    finish(child)
+    pynvml.nvmlShutdown()
+    return max(*samples, kept), kept
+
+
+def evict(paths):
+    for path in paths:
+        try:
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        except OSError:
+            continue  # a device, or a file that is gone
+
+
+def spread(values):
+    digits = 0 if median(values) > 50 else 1
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
+
+
+def table(title, header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n")
+    sys.stdout.flush()
+
+
+def first_result(models, rounds, evicted):
+    rows = []
+    for name, model in models.items():
+        given = f"MODEL, SHAPE = {model!r}, {workloads.SHAPES[name]}"
+        bodies = {way: f"{given}\n{code}\n{RESULT}" for way, code in WAYS.items()}
+        if evicted or name != "resnet50":
+            del bodies["after `warm_up()`"]
+        # One untimed run fills the page cache, and shows what there is to evict.
+        files = {way: [model, *timed(body)["files"]] for way, body in bodies.items()}
+        runs = {way: [] for way in bodies}
+        for turn in range(rounds):
+            for way in list(bodies)[:: -1 if turn % 2 else 1]:
+                if way != SLOW_PEER or turn % 3 == 0:
+                    evict(files[way] if evicted else ())
+                    runs[way].append(timed(bodies[way]))
+        base = median(run["ms"] for run in runs[BASELINE])
+        for way, results in runs.items():
+            ms, peak, kept, disk = ([r[k] for r in results] for k in ("ms", "peak", "kept", "disk"))
+            row = [name, way, spread(ms), f"{median(ms) / base:.2f}"]
+            if evicted:
+                rows.append([*row, f"{median(disk):.0f}"])
+            else:
+                on_gpu = "{:.0f} / {:.0f}".format(*gpu_memory(bodies[way]))
+                rows.append([*row, f"{median(peak):.0f} / {median(kept):.0f}", on_gpu])
+    memory = ["MiB read"] if evicted else ["Host MiB, peak / kept", "GPU MiB, peak / kept"]
+    title = f"First result, {'files evicted' if evicted else 'page cache warm'}"
+    table(title, ["Model", "Way", "ms", "Ratio", *memory], rows)
+
+
+def later(models, rounds):
+    rows = []
+    for name, model in models.items():
+        given = f"MODEL, SHAPE, ROUNDS = {model!r}, {workloads.SHAPES[name]}, {rounds}"
+        ms = finish(start(given + LATER))
+        extra = median(map(operator.sub, ms["ours create"], ms["plain create"]))
+        ratio = median(map(operator.truediv, ms["ours run"], ms["plain run"]))
+        run = median(ms["plain run"])
+        rows.append(
+            [name, spread(ms["plain create"]), f"{extra:+.1f}", f"{run:.2f}", f"{ratio:.2f}"]
+        )
+    header = ["Model", "Plain session, ms", "ortboot, ms", "Plain `run()`, ms", "ortboot, ratio"]
+    table("A later session", header, rows)
+
+
+def loading(rounds):
+    code = "import json, ortboot; print(json.dumps([x.path for x in ortboot.preload().libraries]))"
+    files = finish(start(code))
+    bodies = {
+        "`import ctypes` and `dlopen`": f"import ctypes\nfor path in {files}: ctypes.CDLL(path)",
+        "`import ortboot; preload()`": "import ortboot; ortboot.preload()",
+    }
+    runs = [[timed(body)["ms"] for body in bodies.values()] for _ in range(rounds * 3)]
+    columns = list(zip(*runs))
+    rows = [
+        [w, spread(ms), f"{median(ms) / median(columns[0]):.2f}"] for w, ms in zip(bodies, columns)
+    ]
+    table("Loading", ["Way", "ms", "Ratio"], rows)
+
+    body = "from ortboot import resolve\nstart = time.perf_counter(); assert not resolve().problems"
+    sizes = [(200, 5), (2000, 5), (200, 50), (2000, 50)]
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [crowd(Path(folder, str(size)), *size) for size in sizes]
+        runs = [[timed(body, path)["ms"] for path in paths] for _ in range(rounds * 3)]
+    rows = [[*size, spread(ms)] for size, ms in zip(sizes, zip(*runs))]
+    table("`resolve()`", ["Added packages", "Added `sys.path` entries", "ms"], rows)
+
+
+def crowd(folder, packages, entries):
+    for index in range(packages):
+        for name in (f"package{index}", f"package{index}-1.0.dist-info"):
+            (folder / str(index % entries) / name).mkdir(parents=True)
+    return [str(folder / str(index)) for index in range(entries)]
+
+
+def main():
+    parts = ["loading", "warm", "evicted", "later"]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--models", nargs="+", choices=workloads.SHAPES, default=workloads.SHAPES)
+    parser.add_argument("--folder", default=REPO / "build" / "models", help="for exported models")
+    arguments = parser.parse_args()
+    if set(arguments.parts) - set(parts):
+        parser.error(f"the parts are {', '.join(parts)}")
+    compileall.compile_dir(REPO / "ortboot", quiet=1)  # as an installer would
+    began = time.monotonic()
+    for part in arguments.parts or parts:
+        if part == "loading":
+            loading(arguments.rounds)
+            continue
+        models = {name: export(name, arguments.folder) for name in arguments.models}
+        if part == "later":
+            later(models, arguments.rounds)
+        else:
+            first_result(models, arguments.rounds, evicted=part == "evicted")
+    print(f"\nMedians (least-most); {time.monotonic() - began:.0f} s in all.")
+
+
+def export(name, folder):
+    """In a child, because files that this process has mapped cannot be evicted."""
+    code = f"import json, workloads; print(json.dumps(workloads.export({name!r}, {str(folder)!r})))"
+    return finish(start(code, [str(REPO / "benchmarks")]))
+
+
+if __name__ == "__main__":
+    main()

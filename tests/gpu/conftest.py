@@ -1,0 +1,34 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import machine
+from support.process import Environment
+
+from benchmarks import workloads
+
+
+@pytest.fixture(scope="session")
+def real_gpu():
+    """Judged without ortboot, so that a fault of its own cannot turn into a skip."""
+    listing = shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], stdout=-1).stdout
+    if b"GPU 0" not in (listing or b""):
+        pytest.skip("nvidia-smi lists no GPU")
+
+
+@pytest.fixture
+def gpu(real_gpu, tmp_path):
+    """The Python that runs the tests, as it is. It needs onnxruntime-gpu."""
+    environment = Environment(tmp_path, sys.executable)
+    path = os.pathsep.join(filter(None, [str(machine.REPO), os.environ.get("PYTHONPATH")]))
+    environment.env = {**os.environ, "PYTHONPATH": path}
+    shutil.copy(machine.REPO / "ortboot" / "smoke.onnx", tmp_path / "model.onnx")
+    return environment
+
+
+@pytest.fixture(scope="session")
+def resnet(real_gpu):
+    pytest.importorskip("torchvision")
+    return workloads.export("resnet50", machine.REPO / "build" / "models")

@@ -1,0 +1,216 @@
+"""On a real GPU, with whichever onnxruntime-gpu and NVIDIA libraries this Python has."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import models
+from support.process import told
+
+pytestmark = pytest.mark.gpu
+CUDA = "CUDAExecutionProvider"
+SESSION = "ortboot.create_session('model.onnx')"
+USE = """
+def use(session):
+    import numpy
+    session.run(None, {i.name: numpy.ones(i.shape, "float32") for i in session.get_inputs()})
+    return session.get_providers()[0]
+"""
+
+
+def test_resnet_matches_the_cpu(gpu, resnet):
+    distance, placement = gpu.run(f"""
+        session = ortboot.create_session({resnet!r}, provider_options={{"use_tf32": False}})
+        import numpy, onnxruntime
+        feed = {{"x": numpy.random.default_rng(0).random((1, 3, 224, 224), "float32")}}
+        [ours] = session.run(None, feed)
+        ortboot.require_gpu(session, 0)
+        cpu = onnxruntime.InferenceSession({resnet!r}, providers=["CPUExecutionProvider"])
+        [theirs] = cpu.run(None, feed)
+        placement = ortboot.diagnose({resnet!r}).to_dict()["placement"]
+        tell([float(abs(ours - theirs).max() / abs(theirs).max()), placement])
+    """)
+    assert distance < 1e-4 and placement["gpu"]["Conv"] == 53 and not placement["cpu"]
+
+
+def test_doctor_and_placement(gpu):
+    (gpu.home / "model.onnx").write_bytes(models.half_on_the_cpu().SerializeToString())
+    report = gpu.doctor("model.onnx")
+    assert report["ok"] and report["gpus"][0]["free_memory"] > 0, report["problems"]
+    assert report["placement"]["cpu"] == {"DynamicQuantizeLinear": 1}
+    assert "Abs" in report["placement"]["gpu"] and all(report["placement"]["copies"].values())
+    versions = {row["name"].split(".")[0]: row["version"] for row in report["libraries"]}
+    assert all(versions[name] for name in ("libcudart", "libcublas", "libcudnn"))
+
+
+def test_only_the_planned_copies_are_mapped(gpu):
+    planned, mapped = gpu.run(
+        f"{USE}\nuse({SESSION}); tell([[x.path for x in ortboot.preload().libraries], mapped()])"
+    )
+    stems = ("libcudnn", "libcublas", "libcudart", "libcurand", "libcufft", "libnvrtc")
+    ours = {path for path in mapped if os.path.basename(path).startswith(stems)}
+    assert ours and ours <= set(map(os.path.realpath, planned))
+
+
+def test_hidden_device(gpu):
+    problem = gpu.error(SESSION, CUDA_VISIBLE_DEVICES="")
+    assert problem["code"] == "no-device" and problem["fix"] == ["unset CUDA_VISIBLE_DEVICES"]
+    code = "tell(ortboot.create_session('model.onnx', fallback='cpu').get_providers())"
+    assert gpu.run(code, CUDA_VISIBLE_DEVICES="") == ["CPUExecutionProvider"]
+
+
+def test_bad_device_id(gpu):
+    assert gpu.error("ortboot.create_session('model.onnx', 99)")["code"] == "bad-device-id"
+    assert gpu.run("tell([ortboot.is_available(0), ortboot.is_available(99)])") == [True, False]
+
+
+@pytest.mark.parametrize(
+    "parent, result",
+    [
+        (SESSION, "forked"),
+        ("ortboot.warm_up()", "forked"),
+        ("import torch; torch.ones(1, device='cuda')", "forked"),
+        ("ortboot.preload(); ortboot.patch(); assert ortboot.is_available()", CUDA),
+    ],
+)
+def test_fork(gpu, parent, result):
+    child = f"""
+{parent}
+if not os.fork():
+    tell((attempt(lambda: {SESSION}) or {{"code": use({SESSION})}})["code"])
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    assert gpu.run(USE + child) == result
+
+
+@pytest.mark.parametrize("part", ["graph", "heuristic", "adv"])
+def test_missing_cudnn_part(gpu, part):
+    """Each of these breaks plain ONNX Runtime in another way. Parts are never mixed."""
+    libraries = gpu.run("tell({x.name: x.path for x in ortboot.resolve().libraries})")
+    source, name = Path(libraries["libcudnn.so.9"]).parent, f"libcudnn_{part}.so.9"
+    (gpu.home / "cudnn").mkdir()
+    for path in source.glob("libcudnn*"):
+        if path.name != name:
+            (gpu.home / "cudnn" / path.name).symlink_to(path)
+    problem, rejected, used = gpu.run(f"""
+        from ortboot import _search
+        everywhere = _search.folders
+        def is_other(folder): return not os.path.samefile(folder.path, {str(source)!r})
+        _search.folders = lambda *arguments: filter(is_other, everywhere(*arguments))
+        problem = attempt(ortboot.create_session, "model.onnx", search_paths="cudnn")
+        rejected = (ortboot.resolve if problem else ortboot.preload)(search_paths="cudnn").rejected
+        tell([problem, str(rejected), [path for path in mapped() if "libcudnn" in path]])
+    """)
+    assert name in rejected
+    if problem:
+        assert problem["code"] == "library-missing" and name in problem["text"] and not used
+    else:  # a system cuDNN has taken over, whole
+        [folder] = {Path(path).parent for path in used}
+        assert not folder.samefile(source)
+
+
+@pytest.mark.parametrize("torch_first", [True, False])
+def test_torch_before_and_after(gpu, torch_first):
+    conv = "import torch; x = torch.ones(1, 1, 3, 3, device='cuda'); y = torch.conv2d(x, x).item()"
+    steps = [conv, f"provider = use({SESSION})"][:: 1 if torch_first else -1]
+    assert gpu.run("\n".join([USE, *steps, "tell([y, provider])"])) == [9, CUDA]
+
+
+def test_later_preload_dlls_is_harmless(gpu):
+    code = f"{SESSION}; import onnxruntime; onnxruntime.preload_dlls(); tell(use({SESSION}))"
+    assert gpu.run(USE + code) == CUDA
+
+
+def test_options_arrive(gpu):
+    echoed = gpu.run(f"""
+        options = dict(cuda_mem_limit="2GiB", cudnn_conv_algo_search="heuristic", use_tf32="no",
+                       arena_extend_strategy=1, do_copy_in_default_stream=True, prefer_nhwc=True)
+        session = ortboot.create_session("model.onnx", providers=[("{CUDA}", options), "cpu"])
+        tell(session.get_provider_options()["{CUDA}"])
+    """)
+    assert (echoed["gpu_mem_limit"], echoed["use_tf32"]) == (str(2**31), "0")
+    assert echoed["cudnn_conv_algo_search"] == "HEURISTIC"
+
+
+def test_no_option_is_falsely_reported_dropped(gpu):
+    assert not gpu.run("""
+        from ortboot import _option_table as table, _session
+        minor, problems = _session.installed_release()[1], {}
+        for name, option in table.OPTIONS[table.CUDA].items():
+            values = {"flag": [0, 1], "count": [1], "bytes": [1 << 26]}.get(option.kind, [])
+            alone = name not in ("device_id", "has_user_compute_stream") and option.since <= minor
+            for value in values if alone else ():
+                options = {name: value}
+                problem = attempt(ortboot.create_session, "model.onnx", provider_options=options)
+                if problem and problem["code"] != "bad-option" and name != "enable_cudnn":
+                    problems[name] = problem["text"]
+        tell(problems)
+    """)
+
+
+def test_users_stream_and_cuda_graph_do_not_reach_the_smoke_model(gpu):
+    assert (
+        gpu.run("""
+        import torch
+        stream = torch.cuda.Stream()
+        options = {"user_compute_stream": stream.cuda_stream, "enable_cuda_graph": True}
+        tell(ortboot.create_session("model.onnx", provider_options=options).get_providers()[0])
+    """)
+        == CUDA
+    )
+
+
+def test_memory_limit_that_the_model_does_not_fit(gpu, resnet):
+    call = f"ortboot.create_session({resnet!r}, provider_options={{'gpu_mem_limit': '4MiB'}})"
+    assert gpu.error(call)["code"] == "out-of-memory"
+
+
+def test_isolated(gpu):
+    assert (
+        gpu.run(f"{USE}\ntell(use(ortboot.create_session('model.onnx', validate='isolated')))")
+        == CUDA
+    )
+
+
+def test_run_moves_an_unmodified_program(gpu):
+    code = "import onnxruntime; tell(use(onnxruntime.InferenceSession('model.onnx')))"
+    assert told(gpu.cli("run", gpu.script(USE + code))) == CUDA
+
+
+def test_tensorrt_is_used_or_refused(gpu):
+    call = "ortboot.create_session('model.onnx', tensorrt=True)"
+    result = gpu.run(f"tell(attempt(lambda: {call}) or {call}.get_providers())")
+    if isinstance(result, list):
+        assert result[:2] == ["TensorrtExecutionProvider", CUDA]
+    else:
+        assert result["code"] == "library-missing" and "tensorrt" in result["text"]
+
+
+def test_exit_during_warm_up(gpu):
+    done = gpu.command(gpu.python, gpu.script("ortboot.warm_up()"))
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+STARTS = {
+    "plain": f"tell([use({SESSION})])",
+    "warm_up": f"ortboot.warm_up(); tell([use({SESSION})])",
+    "eight threads": f"""
+from concurrent.futures import ThreadPoolExecutor
+tell(list(ThreadPoolExecutor(8).map(lambda _: use({SESSION}), range(8))))
+""",
+    "someone else's session during warm_up": f"""
+ortboot.warm_up()
+import onnxruntime
+tell([use(onnxruntime.InferenceSession("model.onnx", providers=["{CUDA}"]))])
+""",
+}
+
+
+@pytest.mark.parametrize("way", STARTS)
+def test_fresh_start_ups(gpu, way):
+    """ORTBOOT_TEST_STARTS repeats each, to hunt for races."""
+    script, count = gpu.script(USE + STARTS[way]), int(os.environ.get("ORTBOOT_TEST_STARTS", 1))
+    results = ThreadPoolExecutor(4).map(lambda _: gpu.command(gpu.python, script), range(count))
+    assert {provider for done in results for provider in told(done)} == {CUDA}
