@@ -27,6 +27,7 @@ class Situation(NamedTuple):
     driver: int = 0  # the newest CUDA major that it runs; like the rest, 0 if unknown
     arch: int = 0
     torch: int = 0  # its CUDA major
+    conda: tuple[str, ...] = ()  # the names of the conda packages
 
 
 class Change(NamedTuple):
@@ -53,6 +54,7 @@ def advise(problems: Iterable[OrtbootError], host: Host, runtime: Runtime, arch:
         _driver_cuda(host),
         arch,
         _search.torch_cuda(_search.torch_site(host)),
+        _packages.conda_names(host),
     )
     unusable = any(
         p.code in ("driver-too-old", "gpu-unsupported") and not p._families for p in problems
@@ -157,6 +159,7 @@ def _conda_commands(change: Change, situation: Situation) -> list[Sequence[str]]
             specs.append("cudnn" + _stacks.wheel(family, change.cuda, major, situation.arch)[1])
         elif family in _stacks.PACKAGES:
             specs.append(_stacks.PACKAGES[family][1] if change.cuda >= 12 else "cudatoolkit")
+        specs += [name for name in situation.conda if name in _stacks.CONDA_FILES.get(family, ())]
     if not specs:
         return []
     specs = [*dict.fromkeys(specs), f"cuda-version={change.cuda}"]

@@ -91,6 +91,8 @@ OPTIONS = {
         "trt_weight_stripped_engine_enable": Option("switch", 18, "False"),
         "trt_onnx_model_folder_path": Option("text", 18),
         "trt_engine_hw_compatible": Option("switch", 18, "False"),
+        "trt_op_types_to_exclude": Option("text", 21),
+        "trt_preview_features": Option("text", 22),
         "trt_bf16_enable": Option("switch", 23, "False"),
     },
 }

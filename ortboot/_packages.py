@@ -86,6 +86,11 @@ def installer(host: Host, packages: Mapping[str, Package]) -> tuple[str, ...]:
     return (host.executable, "-m", "pip")
 
 
+def conda_names(host: Host) -> tuple[str, ...]:
+    records = list_folder(os.path.join(host.prefixes[0], "conda-meta"))
+    return tuple(record.rsplit("-", 2)[0] for record in records if record.endswith(".json"))
+
+
 def is_runtime(name: str) -> bool:
     """Whether a distribution writes to the `onnxruntime` folder."""
     builds = ("", "-gpu", "-directml", "-openvino", "-qnn", "-rocm", "-training", "-webgpu")

@@ -17,6 +17,11 @@ PACKAGES = {
     "nvjitlink": ("nvidia-nvjitlink", "libnvjitlink"),
     "cudnn": ("nvidia-cudnn", "cudnn"),
 }
+# Where that conda package is only a front, those that hold the files.
+CONDA_FILES = {
+    "cudnn": ("libcudnn",),
+    "cudart": ("cuda-cudart_linux-64", "cuda-cudart_linux-aarch64", "cuda-cudart_win-64"),
+}
 OLDEST_GPU_OF_CUDNN_9_11 = 75
 
 

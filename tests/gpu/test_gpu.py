@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import models
+from support import models, ocr
 from support.process import told
 
 pytestmark = pytest.mark.gpu
@@ -214,3 +214,8 @@ def test_fresh_start_ups(gpu, way):
     script, count = gpu.script(USE + STARTS[way]), int(os.environ.get("ORTBOOT_TEST_STARTS", 1))
     results = ThreadPoolExecutor(4).map(lambda _: gpu.command(gpu.python, script), range(count))
     assert {provider for done in results for provider in told(done)} == {CUDA}
+
+
+def test_rapidocr_with_one_added_line(gpu):
+    pytest.importorskip("rapidocr")
+    assert gpu.run(ocr.ADDED_LINE + ocr.PROGRAM) == [ocr.PHRASE, [CUDA] * 3]

@@ -1,10 +1,12 @@
 """The repository, the download cache and the Pythons of the machine that runs the tests."""
 
+import contextlib
 import glob
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[2]
@@ -16,6 +18,13 @@ def call(*command, **options):
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
     return done.stdout
+
+
+@contextlib.contextmanager
+def workspace():
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="work-", dir=CACHE) as folder:
+        yield Path(folder)
 
 
 def uv():

@@ -18,6 +18,12 @@ TORCH_2_6 = (
     "nvidia-curand-cu12==10.3.5.147",
     "nvidia-nvjitlink-cu12==12.4.127",
 )
+# The provider of 1.18 to 1.22 looks these up in the driver while it loads.
+LOOKED_UP = {
+    *("cuGetErrorString", "cuFuncSetAttribute", "cuLaunchKernel", "cuLaunchCooperativeKernel"),
+    *("cuLinkCreate_v2", "cuLinkAddFile_v2", "cuLinkAddData_v2", "cuLinkComplete", "cuLinkDestroy"),
+    *("cuModuleLoadData", "cuModuleGetFunction", "cuModuleUnload", "cuFuncSetCacheConfig"),
+}
 # Whether ONNX Runtime got its provider loaded. With no GPU behind it, a session cannot follow.
 PROVIDER_LOADS = """
 def provider_loads(kind="cuda"):
@@ -51,8 +57,9 @@ class Stack(Environment):
         super().__init__(home, Path(home, "venv", "bin", "python"))
         self.env["PATH"] = f"{Path(machine.uv()).parent}:{self.env['PATH']}"
         self.site = Path(home, "venv", "lib", f"python{python}", "site-packages")
-        make = [machine.python(python), "-m", "venv"] if pip else [machine.uv(), "venv", "-p"]
-        machine.call(*make, *[machine.python(python)] * (not pip), Path(home, "venv"))
+        seed = ["--seed"] * pip
+        machine.call(machine.uv(), "venv", *seed, "-p", machine.python(python), Path(home, "venv"))
+        self._pip = pip
         self.install(f"{wheel()}[{extra}]" if extra else wheel(), *requirements)
 
     @classmethod
@@ -65,6 +72,10 @@ class Stack(Environment):
 
     def install(self, *requirements):
         machine.call(machine.uv(), "pip", "install", "--python", self.python, *requirements)
+        # pip would take a minute to unpack the same files, so they are only signed over to it.
+        for path in self.site.glob("*.dist-info/INSTALLER") if self._pip else ():
+            path.unlink()
+            path.write_text("pip\n")
 
     def uninstall(self, *names):
         machine.call(machine.uv(), "pip", "uninstall", "--python", self.python, *names)
@@ -78,7 +89,7 @@ class Stack(Environment):
             with open(path, "rb") as file:
                 symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
                 wanted = {s.name for s in symbols if s["st_shndx"] == "SHN_UNDEF"}
-        wanted = sorted(name for name in wanted if name[:2] == "cu" and name[2].isupper())
-        native.driver(self.home / "driver", tuple(wanted))
+        wanted = {name for name in wanted if name[:2] == "cu" and name[2].isupper()}
+        native.driver(self.home / "driver", sorted(wanted | LOOKED_UP))
         self.env["LD_LIBRARY_PATH"] = str(self.home / "driver")
         return self

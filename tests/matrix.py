@@ -1,0 +1,83 @@
+"""Check every minor release of onnxruntime-gpu with real NVIDIA wheels. Prints a Markdown table.
+
+    tests/run matrix [RELEASE ...]
+
+No GPU is needed: a provider parses its options before it turns to the device.
+"""
+
+import shutil
+import sys
+
+from support import machine
+from support.stacks import PROVIDER_LOADS, Stack
+
+RELEASES = """1.11.1 1.12.1 1.13.1 1.14.1 1.15.1 1.16.3 1.17.1 1.18.1 1.19.2 1.20.2 1.21.1 1.22.0
+1.23.2 1.24.4 1.25.1 1.26.0 1.27.0 1.28.0 1.29.0 1.30.0 1.31.1 1.32.0"""
+CHECK = """
+plan = ortboot.preload()
+import onnxruntime
+from ortboot import _options, _option_table as table, _session
+from onnxruntime.capi import _pybind_state as binding
+release = _session.installed_release()
+SAMPLES = {"flag": ["yes", "no"], "switch": [1, 0], "count": [1], "integer": [1],
+           "bytes": ["64MiB"], "address": [0], "text": ["text"]}
+UNKNOWN = ("Unknown provider option", "Invalid TensorRT EP option")
+REFUSED = ("Failed to parse", "The value for the key", "prefer_nhwc", "Invalid")
+
+def verdict(provider, name, value):
+    # Below the Python layer, which retries, and which wants TensorRT loaded before it parses.
+    session = binding.InferenceSession(onnxruntime.SessionOptions(), "model.onnx", True, False)
+    try:
+        session.initialize_session([provider], [{name: value}], set())
+    except Exception as cause:
+        if any(words in str(cause) for words in UNKNOWN):
+            return "unknown"
+        if "CUDA failure" not in str(cause) and any(words in str(cause) for words in REFUSED):
+            return "refused"
+    return "accepted"
+
+def check(provider):
+    assert verdict(provider, "no_such_option", "1") == "unknown"
+    taken = 0
+    for name, option in table.OPTIONS[provider].items():
+        former, replaced_in = table.RENAMED.get(name, (name, 0))
+        known = release >= (1, option.since)
+        spelling = former if release < (1, replaced_in) else name
+        taken += known
+        if name == "device_id":  # its parser asks the GPU
+            continue
+        for value in SAMPLES.get(option.kind, option.kind):
+            text = _options.convert(provider, name, value)
+            allowed = release >= (1, table.VALUE_SINCE.get((name, text), 0))
+            expected = "unknown" if not known else "accepted" if allowed else "refused"
+            if verdict(provider, spelling, text) != expected:
+                wrong.append(f"{name}={text} is not {expected}")
+    return taken
+
+loads, wrong = provider_loads(), []
+os.environ.pop("ORT_TENSORRT_UNAVAILABLE", None)
+taken = f"{check(table.CUDA)} / {check(table.TENSORRT)}"
+cudnn = next(library.name for library in plan.libraries if library.name.startswith("libcudnn.so"))
+cudart = next(library.name for library in plan.libraries if library.name.startswith("libcudart"))
+tell([cudart.split(".")[2], cudnn.split(".")[2], loads, taken, wrong])
+"""
+
+
+def main(releases):
+    print("| Release | CUDA | cuDNN | Provider loads | CUDA / TensorRT options | Table agrees |")
+    print("| --- " * 6 + "|")
+    failed = False
+    for release in releases:
+        with machine.workspace() as home:
+            shutil.copy(machine.REPO / "ortboot" / "smoke.onnx", home / "model.onnx")
+            stack = Stack.of(home, release).add_driver()
+            cuda, cudnn, loads, taken, wrong = stack.run(PROVIDER_LOADS + CHECK)
+        failed |= bool(wrong) or not loads
+        agrees = f"NO: {', '.join(wrong)}" if wrong else "yes"
+        print(f"| {release} | {cuda} | {cudnn} | {'yes' if loads else 'NO'} | {taken} | {agrees} |")
+        sys.stdout.flush()
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or RELEASES.split()))

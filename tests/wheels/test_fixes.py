@@ -1,0 +1,95 @@
+"""Break a real environment, paste what the doctor prints, and see the problem gone."""
+
+import shutil
+
+import pytest
+from support import machine, stacks
+from support.process import Environment, codes
+from support.stacks import PROVIDER_LOADS, Stack
+
+pytestmark = pytest.mark.wheels
+
+
+def no_cudnn(home, pip):
+    stack = Stack.of(home, "1.32.0", pip=pip)
+    stack.uninstall("nvidia-cudnn-cu13")
+    return stack, "library-missing"
+
+
+def wrong_cuda_major(home, pip):
+    return Stack(home, "onnxruntime-gpu==1.32.0", *stacks.TORCH_2_6, pip=pip), "library-mismatch"
+
+
+def cudnn_for_another_major(home, pip):
+    stack = Stack.of(home, "1.32.0", pip=pip)
+    stack.install("--no-deps", "nvidia-cudnn-cu12==9.1.0.70")
+    return stack, "library-mismatch"
+
+
+def cpu_wheel_on_top(home, pip):
+    stack = Stack.of(home, "1.32.0", pip=pip)
+    stack.install("onnxruntime")
+    return stack, "ort-conflict"
+
+
+def gutted(home, pip):
+    stack, code = cpu_wheel_on_top(home, pip)
+    stack.uninstall("onnxruntime")
+    return stack, code
+
+
+def numpy_2_with_an_old_runtime(home, pip):
+    stack = Stack.of(home, "1.16.3", pip=pip)
+    stack.install("numpy>=2")
+    return stack, "ort-incompatible"
+
+
+def paste_fixes(stack, code):
+    """Run the indented lines under each "Fix:" of the doctor's screen, as they stand."""
+    screen = stack.cli("doctor").stdout
+    assert f"\n[{code}]" in screen, screen
+    blocks = [block.partition("\n\n")[0] for block in screen.split("\nFix:\n")[1:]]
+    commands = [line.strip() for block in blocks for line in block.splitlines()]
+    for command in commands:
+        done = stack.command("bash", "-c", command)
+        assert done.returncode == 0, f"{command}\n{done.stderr}"
+    assert codes(stack.doctor()) == ["driver-missing"], commands
+    return commands
+
+
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        no_cudnn,
+        wrong_cuda_major,
+        cudnn_for_another_major,
+        cpu_wheel_on_top,
+        gutted,
+        numpy_2_with_an_old_runtime,
+    ],
+)
+def test_fix(home, damage, installer):
+    stack, code = damage(home, installer == "pip")
+    commands = paste_fixes(stack, code)
+    assert all(command.startswith("uv ") == (installer == "uv") for command in commands)
+    assert stack.add_driver().run(f"{PROVIDER_LOADS}\nortboot.preload(); tell(provider_loads())")
+
+
+def test_conda_forge_activated_or_not_and_its_fix(home):
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba")
+    prefix = home / "env"
+    machine.conda(prefix, "onnxruntime=1.22.0=*cuda*", "python=3.12", CONDA_OVERRIDE_CUDA="12.9")
+    conda = Environment(home, prefix / "bin" / "python")
+    conda.wrapper = Stack.wrapper
+    conda.env.update(PYTHONPATH=str(machine.REPO), CONDA_OVERRIDE_CUDA="12.9")
+    conda.env["MAMBA_ROOT_PREFIX"] = str(machine.CACHE / "conda")
+    for env in ({}, {"CONDA_PREFIX": prefix}):
+        libraries = conda.preload(**env)
+        assert "libcudnn.so.9" in libraries
+        assert all(prefix in path.parents for path, _ in libraries.values())
+    for path in prefix.glob("lib/libcudnn_adv.so*"):
+        path.unlink()
+    [command] = paste_fixes(conda, "library-missing")
+    assert "conda-forge" in command

@@ -1,0 +1,200 @@
+"""Public bug reports and odd releases, with the real wheels and no GPU."""
+
+import os
+import subprocess
+
+import pytest
+from support import machine, oracles, stacks
+from support.process import codes
+from support.stacks import PROVIDER_LOADS, Stack
+
+from ortboot import _binary
+
+pytestmark = pytest.mark.wheels
+SESSION = "ortboot.create_session('model.onnx')"
+
+
+def provider_loads(stack, first="", kind="cuda"):
+    return stack.run(f"{PROVIDER_LOADS}\n{first}\ntell(provider_loads({kind!r}))")
+
+
+def test_report_1_wheels_that_torch_2_6_installs(home):
+    stack = Stack.of(home, "1.20.2", *stacks.TORCH_2_6).add_driver()
+    assert (stack.site / "nvidia/cudnn/lib/libcudnn_adv.so.9").exists()
+    # What `import torch` loads of cuDNN and the rest.
+    fronts = "cuda_runtime/lib/libcudart.so.12 cublas/lib/libcublas.so.12 cudnn/lib/libcudnn.so.9"
+    fronts += " curand/lib/libcurand.so.10 cufft/lib/libcufft.so.11 cuda_nvrtc/lib/libnvrtc.so.12"
+    paths = [str(stack.site / "nvidia" / name) for name in fronts.split()]
+    as_torch = f"import ctypes; [ctypes.CDLL(path) for path in {paths}]"
+    plain = stack.command(
+        stack.python, stack.script(f"{PROVIDER_LOADS}\n{as_torch}\nprovider_loads()")
+    )
+    assert "libcudnn_adv.so.9: cannot open shared object file" in plain.stderr
+    assert provider_loads(stack, "ortboot.preload()")
+    assert provider_loads(stack, f"{as_torch}; ortboot.preload()")
+
+
+def test_no_driver_is_an_exception_where_the_runtime_would_crash(home):
+    stack = Stack.of(home, "1.20.2", *stacks.TORCH_2_6)
+    script = stack.script(f"{PROVIDER_LOADS}\nortboot.preload(); provider_loads()")
+    assert stack.command(stack.python, script).returncode == -11
+    assert stack.error(SESSION)["code"] == "driver-missing"
+    stack.add_driver()
+    assert "CUDA failure 100" in stack.error(SESSION, FAKE_GPUS=0)["text"]
+
+
+def test_report_3_cudnn_8_without_ops_infer(home):
+    stack = Stack.of(home, "1.16.3")
+    lib = stack.site / "nvidia/cudnn/lib"
+    assert provider_loads(stack, "ortboot.preload()")
+    (lib / "libcudnn_ops_infer.so.8").rename(lib / "renamed")
+    call = f"import ctypes; ctypes.CDLL({str(lib / 'libcudnn.so.8')!r}).cudnnGetVersion()"
+    assert stack.command(stack.python, "-c", call).returncode == -6
+    problem = stack.error(SESSION)
+    assert problem["code"] == "library-missing" and "libcudnn_ops_infer.so.8" in problem["text"]
+
+
+def test_report_4_pairs_on_1_6(home):
+    stack = Stack(home, "onnxruntime==1.6.0", python="3.8")
+    plain, ours, sent = stack.run("""
+        import onnxruntime
+        from ortboot import _ort, _request, _session
+        providers = [("CUDAExecutionProvider", {"device_id": 0,
+            "arena_extend_strategy": "kNextPowerOfTwo", "gpu_mem_limit": 2 * 1024**3,
+            "cudnn_conv_algo_search": "EXHAUSTIVE", "do_copy_in_default_stream": True}),
+            "CPUExecutionProvider"]
+        try:
+            onnxruntime.InferenceSession("model.onnx", providers=providers)
+        except TypeError as cause:
+            plain = str(cause)
+        collected = _request.collect(providers, None)
+        request = _request.build(collected, None, False, _session.installed_release())
+        try:
+            _ort.construct(onnxruntime, "model.onnx", None, request.providers)
+        except Exception as cause:
+            tell([plain, f"{type(cause).__name__}: {cause}", request.providers])
+    """)
+    assert "incompatible function arguments" in plain
+    # The binding takes the call, and only then finds that the CPU wheel has no CUDA.
+    assert "CUDAExecutionProvider" in ours and "TypeError" not in ours, ours
+    assert sent["CUDAExecutionProvider"]["cuda_mem_limit"] == "2147483648"
+    code = "tell(ortboot.create_session('model.onnx', fallback='cpu').get_providers())"
+    assert stack.run(code) == ["CPUExecutionProvider"]
+
+
+@pytest.mark.parametrize("release", ["1.27.0", "1.32.0"])
+def test_cuda_13(home, release):
+    stack = Stack.of(home, release)
+    fallback = stack.cli("doctor", "--fallback", "cpu")
+    assert fallback.returncode == 0 and "[driver-missing]" in fallback.stdout
+    stack.add_driver()
+    if release == "1.27.0":
+        assert "libcudart.so.13" in stack.command(stack.python, "-c", "import onnxruntime").stderr
+    else:
+        assert not provider_loads(stack)
+    assert provider_loads(stack, "ortboot.preload()")
+    assert provider_loads(stack, "ortboot.preload(); import onnxruntime as o; o.preload_dlls()")
+    assert stack.error(SESSION, FAKE_ARCH=70)["code"] == "gpu-unsupported"
+    for path in [*stack.site.glob("nvidia/*/lib/*.so*"), *stack.site.glob("onnxruntime/*/*.so*")]:
+        oracles.check_elf(path)
+
+
+def test_preload_leaves_the_driver_alone(home):
+    stack = Stack.of(home, "1.32.0").add_driver()
+    assert "libcudnn.so.9" in stack.preload(FAKE_LOG=home / "calls")
+    assert not (home / "calls").exists()
+
+
+def test_cuda_pathfinder_agrees_and_follows(home):
+    stack = Stack.of(home, "1.32.0", "cuda-pathfinder")
+    code = """
+from cuda.pathfinder import load_nvidia_dynamic_lib as load
+tell([load(name).abs_path for name in ("cudart", "cublas", "cublasLt", "curand", "nvrtc", "cudnn")])
+"""
+    ours = {str(path) for path, _ in stack.preload().values()}
+    assert set(stack.run(code)) <= ours and set(stack.run("ortboot.preload()" + code)) <= ours
+
+
+@pytest.mark.parametrize("part", ["ops", "adv"])
+def test_cudnn_with_a_part_of_another_release(home, part):
+    stack = Stack.of(home, "1.32.0")
+    stack.install("--no-deps", "--target", home / "old", "nvidia-cudnn-cu12==9.1.0.70")
+    name = f"nvidia/cudnn/lib/libcudnn_{part}.so.9"
+    os.replace(home / "old" / name, stack.site / name)
+    assert stack.error("ortboot.preload()")["code"] == "library-mismatch"
+
+
+def test_truncated_library_that_would_kill_the_loader(home):
+    stack = Stack.of(home, "1.32.0")
+    path = stack.site / "nvidia/cu13/lib/libcurand.so.10"
+    with open(path, "rb") as file:
+        path.unlink()  # the cache shares the file
+        path.write_bytes(file.read(1 << 20))
+    assert (
+        stack.command(stack.python, "-c", f"import ctypes; ctypes.CDLL('{path}')").returncode == -7
+    )
+    assert stack.error(SESSION)["code"] == "library-broken"
+
+
+def test_gpu_wheel_over_the_cpu_wheel_is_no_conflict(home):
+    stack = Stack(home, "onnxruntime==1.32.0")
+    stack.install(f"{stacks.wheel()}[cu13]", "onnxruntime-gpu==1.32.0")
+    assert codes(stack.doctor()) == ["driver-missing"]
+
+
+def test_release_that_was_imported_too_early_and_tensorrt(home):
+    stack = Stack.of(home, "1.15.1", "tensorrt==8.5.3.1").add_driver()
+    early = "import onnxruntime; assert os.environ['ORT_CUDA_UNAVAILABLE']"
+    assert not provider_loads(stack, early)
+    assert provider_loads(stack, f"{early}; ortboot.preload()")
+    assert provider_loads(stack, f"{early}; ortboot.preload(tensorrt=True)", "tensorrt")
+    assert stack.preload("tensorrt=True")["libnvinfer.so.8"][1] == "wheel"
+
+
+def test_tensorrt_that_the_provider_links(home):
+    stack = Stack.of(home, "1.16.3", "tensorrt==8.5.3.1", python="3.8").add_driver()
+    assert not provider_loads(stack, "ortboot.preload()", "tensorrt")
+    assert provider_loads(stack, "ortboot.preload(tensorrt=True)", "tensorrt")
+
+
+def test_aarch64_wheels_are_read(home):
+    stack = Stack(home)
+    platform = ["--python-platform", "aarch64-manylinux_2_34", "--no-deps"]
+    stack.install(*platform, "onnxruntime-gpu==1.32.0", "nvidia-cuda-runtime==13.*")
+    provider = stack.site / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
+    oracles.check_elf(provider)
+    assert _binary.read(str(provider)).machine == "aarch64" and any(_binary.gpu_code(str(provider)))
+    code = "tell(ortboot.resolve().rejected)"
+    assert "is for another processor" in str(stack.run(code))
+    as_arm = "from ortboot import _host; h = _host.current()._replace(machine='aarch64')"
+    code = f"{as_arm}; _host.current = lambda: h; tell(ortboot.resolve().libraries)"
+    assert [name for name, _, _ in stack.run(code)] == ["libcudart.so.13"]
+
+
+@pytest.mark.parametrize(
+    "extra, python, release",
+    [
+        ("cu11", "3.12", "1.18"),
+        ("cu11", "3.13", None),
+        ("cu12", "3.8", "1.19"),
+        ("cu12", "3.14", "1.26"),
+        ("cu13", "3.10", None),
+        ("cu13", "3.14", "1.3"),
+    ],
+)
+def test_extra_resolves_or_fails(home, extra, python, release):
+    command = [machine.uv(), "pip", "compile", "-", "--python-version", python]
+    wanted = f"{stacks.wheel()}[{extra}]"
+    done = subprocess.run(command, input=wanted, capture_output=True, text=True, cwd=home)
+    if release:
+        assert f"onnxruntime-gpu=={release}" in done.stdout and "nvidia-cublas" in done.stdout
+    else:
+        assert done.returncode and "onnxruntime-gpu" in done.stderr
+
+
+def test_git_url_on_the_newest_python(home):
+    stack = Stack(home, "onnxruntime", python="3.14")
+    stack.install("--reinstall-package", "ortboot", f"git+{machine.REPO.as_uri()}")
+    assert (stack.site / "ortboot/py.typed").exists()
+    done = stack.command(home / "venv/bin/ortboot", "doctor", "--fallback", "cpu")
+    assert done.returncode == 0 and "[ort-cpu-only]" in done.stdout
