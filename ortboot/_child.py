@@ -10,13 +10,13 @@ import sys
 import time
 from typing import Any, Callable, Mapping, NamedTuple
 
-from . import _catalog, _host
+from . import _catalog, _host, _startup
 from ._errors import OrtbootError, bad_option, error, log
 from ._preload import Survey
 
 DEFAULT_TIMEOUT = 300  # seconds; compiling PTX for a GPU newer than the build can take minutes
 # The path is set before any import, so that the working directory cannot shadow a module.
-BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from ortboot._probe import serve; serve()"
+BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from ortboot._probe import serve; serve()"
 MARK = "ortboot-facts "
 
 
@@ -50,8 +50,9 @@ def run(
         if reason:
             raise OSError(reason)
         child = subprocess.Popen(
-            [sys.executable, "-c", BOOTSTRAP, *path],
-            stdin=subprocess.PIPE,
+            [sys.executable, "-c", BOOTSTRAP, json.dumps([task, arguments]), *path],
+            bufsize=0,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=env,
@@ -61,25 +62,14 @@ def run(
         log(f"checking in this process, as no child can be started: {cause}")
         return None
 
-    request: bytes | None = json.dumps([task, arguments]).encode()
-    started, hung = time.monotonic(), False
+    # The child's end is awaited, not its pipes': a process that it started may keep them open.
+    readers = [_startup.collect(pipe) for pipe in (child.stdout, child.stderr) if pipe]
     try:
-        while True:
-            try:
-                out, err = child.communicate(request, timeout=min(1, limit))
-                break
-            except subprocess.TimeoutExpired as waiting:
-                request, waited = None, time.monotonic() - started
-                if hung:  # stuck in the driver, where not even a kill gets through
-                    out, err = waiting.stdout or b"", waiting.stderr or b""
-                    break
-                hung = waited >= limit
-                if hung:
-                    child.kill()
-                elif tick:
-                    tick(waited)
+        hung = not _ends_within(child, limit, tick)
     finally:
         child.kill()
+        _ends_within(child, 5)  # stuck in the driver, it may outlast even that
+    out, err = (read() for read in readers)
 
     facts: dict[str, Any] = {}
     for line in out.decode(errors="replace").split("\n")[:-1]:
@@ -126,6 +116,20 @@ def revive(problem: Mapping[str, Any], stderr: str) -> OrtbootError:
 def tail(text: str) -> str:
     lines = [line for line in text.splitlines() if line.strip() and "[V:onnxruntime" not in line]
     return "\n".join(line[:500] for line in lines[-8:])
+
+
+def _ends_within(
+    child: subprocess.Popen[bytes], limit: float, tick: Callable[[float], None] | None = None
+) -> bool:
+    started = time.monotonic()
+    while child.poll() is None:
+        waited = time.monotonic() - started
+        if waited >= limit:
+            return False
+        if tick:
+            tick(waited)
+        time.sleep(0.01)
+    return True
 
 
 def _timeout() -> float:

@@ -45,7 +45,7 @@ OPTIONS = {
         "sdpa_kernel": Option("count", 19, "0", True),
         "fuse_conv_bias": Option("flag", 20, "0", True),
         "enable_cudnn": Option("flag", 28, "1"),
-        "external_data_loader_reading_threads": Option("count", 32, None, True),
+        "external_data_loader_reading_threads": Option("count", 31, None, True),
         "external_data_loader_chunk_bytes": Option("bytes", 32, None, True),
         "external_data_loader_pinned_memory_bytes": Option("bytes", 32),
         "min_num_runs_before_cuda_graph_capture": Option("count", 32, None, True),

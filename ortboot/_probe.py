@@ -49,7 +49,7 @@ def serve() -> None:
     def tell(**facts: object) -> None:
         print(f"\n{MARK}{json.dumps(facts)}", file=channel, flush=True)
 
-    task, arguments = json.load(sys.stdin)
+    task, arguments = json.loads(sys.argv[1])
     tasks: dict[str, Callable[..., None]] = {"smoke": smoke, "examine": examine}
     tasks[task](tell, **arguments)
     tell(doing="")

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from typing import Callable, TypeVar
+from typing import IO, Callable, TypeVar
 
 T = TypeVar("T")
 LIBRARIES, PRIMER = "libraries", "cuBLAS"
@@ -64,6 +64,24 @@ def wait(name: str = "", timeout: float | None = None) -> None:
     for key, thread in list(_state.jobs.items()):
         if name in ("", key):
             thread.join(timeout)
+
+
+def collect(pipe: IO[bytes]) -> Callable[[], bytes]:
+    """Keep a child's pipe empty. Once the child has ended, the result gives what it wrote."""
+    chunks: list[bytes] = []
+
+    def read() -> None:
+        with pipe:
+            while chunk := pipe.read(1 << 16):
+                chunks.append(chunk)
+
+    def result() -> bytes:
+        thread.join(2)
+        return b"".join(chunks)
+
+    thread = threading.Thread(target=read, name="ortboot pipe", daemon=True)
+    thread.start()
+    return result
 
 
 def hold_imports() -> None:

@@ -74,6 +74,10 @@ def test_hang_gets_a_sign_of_life_then_an_end(working):
     assert "still checking" in done.stderr and codes(json.loads(done.stdout)) == ["crashed"]
 
 
+def test_process_that_keeps_the_childs_pipes_open_is_no_hang(working):
+    assert working.doctor(FAKE_ORT="start-daemon", ORTBOOT_TIMEOUT=15)["ok"]
+
+
 def test_fallback(working):
     done = working.cli("doctor", "--fallback", "cpu", FAKE_GPUS=0)
     assert done.returncode == 0

@@ -2,8 +2,11 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 
 from .._errors import error
+
+assert sys.platform != "win32"
 
 # ctypes.CDLL(path) holds the GIL while it loads; a call through ctypes does not.
 _process = ctypes.CDLL(None)

@@ -90,7 +90,7 @@ def _open(path: str) -> int | None:
     return module
 
 
-def _path_of(module: int) -> str:
+def _path_of(module: int | None) -> str:
     buffer = ctypes.create_unicode_buffer(32768)
     _kernel32.GetModuleFileNameW(wintypes.HMODULE(module), buffer, len(buffer))
     return buffer.value

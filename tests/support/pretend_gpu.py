@@ -102,5 +102,7 @@ class InferenceSession:
 _real.SessionOptions.add_session_config_entry = _add_unless_against_cpu
 if _fault() == "crash-on-import":
     _ctypes.string_at(0)
+if _fault() == "start-daemon":
+    _os.spawnlp(_os.P_NOWAIT, "sleep", "sleep", "20")
 if _fault() == "old-glibc":
     raise ImportError("/lib/libm.so.6: version `GLIBC_2.29' not found")
