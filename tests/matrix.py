@@ -1,6 +1,6 @@
 """Check every minor release of onnxruntime-gpu with real NVIDIA wheels. Prints a Markdown table.
 
-    tests/run matrix [RELEASE ...]
+    tests/run matrix
 
 No GPU is needed: a provider parses its options before it turns to the device.
 """

@@ -121,6 +121,11 @@ def test_run_keeps_the_exit_status(working, code, status):
     assert working.cli("run", working.script(code)).returncode == status
 
 
+def test_run_explains_an_import_that_fails(world):
+    done = world.add_ort().cli("run", world.script("import onnxruntime"), FAKE_ORT="old-glibc")
+    assert "[library-missing]" in done.stderr and "\nImportError: " in done.stderr
+
+
 def test_run_keeps_the_environments_own_sitecustomize(working):
     working.write(working.home / "extra" / "sitecustomize.py", "MARK = 5")
     script = working.script("import sitecustomize; tell(sitecustomize.MARK)")

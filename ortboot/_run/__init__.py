@@ -48,6 +48,14 @@ def _patch() -> None:
     patch(int(device) if device else None, override_cpu=bool(override))
 
 
+def _explain() -> None:
+    from .._errors import warn
+    from .._preload import resolve
+
+    for problem in resolve().problems[:1]:
+        warn(RuntimeWarning(f"ONNX Runtime cannot be imported: {problem}"))
+
+
 class _PatchOnImport:
     """Leaves the import of ORT and NumPy to the program, which may first set variables for them."""
 
@@ -60,7 +68,11 @@ class _PatchOnImport:
             execute = spec.loader.exec_module
 
             def execute_and_patch(module: Any) -> None:
-                execute(module)
+                try:
+                    execute(module)
+                except ImportError:  # left as it is, for programs that can do without
+                    _explain()
+                    raise
                 if module.__name__ == name:  # some loaders serve many modules
                     _patch()
 

@@ -13,8 +13,6 @@ VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 def test_rapidocr_fails_loudly(home):
     stack = Stack.of(home, "1.32.0", "rapidocr==3.10.0")
-    stack.uninstall("opencv-python")  # it needs a desktop's libraries
-    stack.install("opencv-python-headless")
     stack.wrapper = (*stack.wrapper, *offline.WRAPPER)
     assert stack.run(ocr.PROGRAM) == [ocr.PHRASE, ["CPUExecutionProvider"] * 3]
     patched = stack.command(stack.python, stack.script(ocr.ADDED_LINE + ocr.PROGRAM))

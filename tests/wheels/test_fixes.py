@@ -57,17 +57,13 @@ def paste_fixes(stack, code):
     return commands
 
 
-@pytest.mark.parametrize("installer", ["uv", "pip"])
+# pip downloads everything anew, so it gets only the cases that need little.
+WITH_PIP = [no_cudnn, gutted, numpy_2_with_an_old_runtime]
+WITH_UV = [*WITH_PIP, wrong_cuda_major, cudnn_for_another_major, cpu_wheel_on_top]
+
+
 @pytest.mark.parametrize(
-    "damage",
-    [
-        no_cudnn,
-        wrong_cuda_major,
-        cudnn_for_another_major,
-        cpu_wheel_on_top,
-        gutted,
-        numpy_2_with_an_old_runtime,
-    ],
+    "damage, installer", [*((x, "uv") for x in WITH_UV), *((x, "pip") for x in WITH_PIP)]
 )
 def test_fix(home, damage, installer):
     stack, code = damage(home, installer == "pip")

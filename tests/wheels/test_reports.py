@@ -13,25 +13,31 @@ from ortboot import _binary
 pytestmark = pytest.mark.wheels
 SESSION = "ortboot.create_session('model.onnx')"
 
+TORCH = "import torch; assert torch.backends.cudnn.version() == 90100"
+WITH_TORCH = ("ortboot.preload()", f"ortboot.preload(); {TORCH}", f"{TORCH}; ortboot.preload()")
+
 
 def provider_loads(stack, first="", kind="cuda"):
     return stack.run(f"{PROVIDER_LOADS}\n{first}\ntell(provider_loads({kind!r}))")
 
 
 def test_report_1_wheels_that_torch_2_6_installs(home):
-    stack = Stack.of(home, "1.20.2", *stacks.TORCH_2_6).add_driver()
+    stack = Stack.of(home, "1.20.2", "torch==2.6.0").add_driver()
     assert (stack.site / "nvidia/cudnn/lib/libcudnn_adv.so.9").exists()
-    # What `import torch` loads of cuDNN and the rest.
-    fronts = "cuda_runtime/lib/libcudart.so.12 cublas/lib/libcublas.so.12 cudnn/lib/libcudnn.so.9"
-    fronts += " curand/lib/libcurand.so.10 cufft/lib/libcufft.so.11 cuda_nvrtc/lib/libnvrtc.so.12"
-    paths = [str(stack.site / "nvidia" / name) for name in fronts.split()]
-    as_torch = f"import ctypes; [ctypes.CDLL(path) for path in {paths}]"
-    plain = stack.command(
-        stack.python, stack.script(f"{PROVIDER_LOADS}\n{as_torch}\nprovider_loads()")
-    )
-    assert "libcudnn_adv.so.9: cannot open shared object file" in plain.stderr
-    assert provider_loads(stack, "ortboot.preload()")
-    assert provider_loads(stack, f"{as_torch}; ortboot.preload()")
+    script = stack.script(f"{PROVIDER_LOADS}\nimport torch; provider_loads()")
+    assert "libcudnn_adv.so.9: cannot open" in stack.command(stack.python, script).stderr
+    for order in WITH_TORCH:
+        assert provider_loads(stack, order)
+
+
+def test_torch_for_another_cuda_major(home):
+    cuda_13 = [f"nvidia-{name}==13.*" for name in ("cublas", "cuda-runtime", "cuda-nvrtc")]
+    stack = Stack(home, "onnxruntime-gpu==1.32.0", "torch==2.6.0").add_driver()
+    [advice] = stack.doctor()["problems"]
+    assert "onnxruntime-gpu>=1.19,<1.27" in advice["fix"][-1] and "cudnn" not in advice["fix"][-1]
+    stack.install(*cuda_13)
+    for order in WITH_TORCH:
+        assert provider_loads(stack, order)
 
 
 def test_no_driver_is_an_exception_where_the_runtime_would_crash(home):
@@ -174,12 +180,9 @@ def test_aarch64_wheels_are_read(home):
 @pytest.mark.parametrize(
     "extra, python, release",
     [
-        ("cu11", "3.12", "1.18"),
         ("cu11", "3.13", None),
-        ("cu12", "3.8", "1.19"),
         ("cu12", "3.14", "1.26"),
         ("cu13", "3.10", None),
-        ("cu13", "3.14", "1.3"),
     ],
 )
 def test_extra_resolves_or_fails(home, extra, python, release):

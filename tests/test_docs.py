@@ -1,0 +1,125 @@
+"""The manual's examples run, and its tables agree with the code's."""
+
+import importlib.util
+import re
+import shlex
+import socket
+import subprocess
+import time
+
+import pytest
+from support import machine, offline
+
+from ortboot import _errors, _option_table
+
+CUDA = "CUDAExecutionProvider"
+PAGES = {
+    path: path.read_text(encoding="utf-8")
+    for path in [machine.REPO / "README.md", *sorted(machine.REPO.glob("docs/*.md"))]
+}
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", "".join(PAGES.values()), re.M | re.S)
+
+
+# An example that starts with a file's name needs more than to be run.
+FILES = {code.split()[1]: code for code in blocks("python") if re.match(r"# \S+\.py\n", code)}
+SNIPPETS = [code for code in blocks("python") if code not in FILES.values()]
+COMMANDS = [line for code in blocks("sh") for line in code.splitlines() if line[:8] == "ortboot "]
+
+
+def page(name):
+    return PAGES[machine.REPO / "docs" / name]
+
+
+@pytest.fixture
+def recipes(working):
+    working.borrow_all()
+    for name, code in FILES.items():
+        working.write(working.home / name, code)
+    return working
+
+
+@pytest.mark.parametrize("code", SNIPPETS, ids=range(len(SNIPPETS)))
+def test_snippet(working, code):
+    done = working.command(working.python, "-W", "error::RuntimeWarning", "-c", code)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_command(working, line):
+    working.write(working.home / "app.py", "import onnxruntime")
+    done = working.cli(*shlex.split(line, comments=True)[1:])
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_gunicorn(recipes):
+    command = [recipes.python, "-m", "gunicorn", "--preload", "-b", "unix:socket", "service:app"]
+    env = {**recipes.env, "HOME": str(recipes.home), "XDG_RUNTIME_DIR": str(recipes.home)}
+    with subprocess.Popen(command, cwd=recipes.home, env=env) as server:
+        try:
+            with socket.socket(socket.AF_UNIX) as client:
+                while server.poll() is None and client.connect_ex(str(recipes.home / "socket")):
+                    time.sleep(0.1)
+                client.settimeout(120)
+                client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+                assert client.makefile().read().endswith(CUDA)
+        finally:
+            server.terminate()
+    assert server.pid not in {pid for pid, _, _ in recipes.driver_calls()}
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_multiprocessing(recipes, method):
+    choose = f"    multiprocessing.set_start_method({method!r})\n    ortboot.preload()"
+    recipes.write(
+        recipes.home / "pool.py", FILES["pool.py"].replace("    ortboot.preload()", choose)
+    )
+    assert recipes.command(recipes.python, "pool.py").stdout == f"{[CUDA] * 4}\n"
+    failed = recipes.command(recipes.python, "pool.py", CUDA_VISIBLE_DEVICES="")
+    assert failed.stderr.endswith("Fix:\n  unset CUDA_VISIBLE_DEVICES\n")
+
+
+def test_ray(recipes):
+    if not importlib.util.find_spec("ray") or recipes.command(*offline.WRAPPER, "true").returncode:
+        pytest.skip("needs Ray, and unshare to keep it off the network")
+    script = recipes.script("""
+        import ray, tempfile
+        with tempfile.TemporaryDirectory() as folder:
+            ray.init(address="local", num_cpus=2, num_gpus=1, include_dashboard=False,
+                     object_store_memory=10**8, _node_ip_address="127.0.0.1", _temp_dir=folder)
+            for _ in range(2):
+                names = {"__name__": "__main__"}
+                exec(open("actors.py").read(), names)
+                for model in names["models"]:
+                    ray.kill(model)
+                open("model.onnx", "w").write("version https://git-lfs")
+            ray.shutdown()
+    """)
+    done = recipes.command(*offline.WRAPPER, recipes.python, script, RAY_USAGE_STATS_ENABLED=0)
+    assert f"{[CUDA] * 2}\n" in done.stdout and "bad-model ('git -C " in done.stdout, done.stderr
+
+
+def test_every_code_has_an_entry():
+    entries = re.findall(r"^## `(.*)`", page("troubleshooting.md"), re.M)
+    assert sorted(entries) == sorted(_errors.CODES)
+
+
+def test_options_page_agrees_with_the_table():
+    listed = {
+        (name, int(minor or 0))
+        for minor, row in re.findall(r"^\| (?:1\.(\d+)|all) \|(.*)", page("options.md"), re.M)
+        for name in re.findall(r"`(\w+)`", row)
+    }
+    tables = _option_table.OPTIONS.values()
+    assert listed == {(name, option.since) for table in tables for name, option in table.items()}
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            linked = (path.parent / target if target else path).read_text(encoding="utf-8")
+            headings = re.findall(r"^#+ (.*)", linked, re.M)
+            anchors = [re.sub(r"[^\w -]", "", name).lower().replace(" ", "-") for name in headings]
+            assert not anchor or anchor in anchors, f"{path.name}: {target}#{anchor}"
