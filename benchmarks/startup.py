@@ -97,8 +97,8 @@ def timed(body, path=()):
     return finish(start(FRAME.format(body=body, linger=""), path))
 
 
-def gpu_memory(body):
-    """Peak and final MiB. A run of its own, since watching the GPU slows the driver."""
+def watched(body):
+    """The mapped files and the GPU's peak and final MiB. Not timed: watching slows the driver."""
     import pynvml
 
     pynvml.nvmlInit()
@@ -108,9 +108,9 @@ def gpu_memory(body):
     while not select.select([child.stdout], [], [], 0.002)[0]:
         samples.append((pynvml.nvmlDeviceGetMemoryInfo(gpu).used - idle) / 2**20)
     kept = (pynvml.nvmlDeviceGetMemoryInfo(gpu).used - idle) / 2**20
-    finish(child)
+    files = finish(child)["files"]
     pynvml.nvmlShutdown()
-    return max(*samples, kept), kept
+    return files, f"{max(*samples, kept):.0f} / {kept:.0f}"
 
 
 def evict(paths):
@@ -140,13 +140,14 @@ def first_result(models, rounds, evicted):
         bodies = {way: f"{given}\n{code}\n{RESULT}" for way, code in WAYS.items()}
         if evicted or name != "resnet50":
             del bodies["after `warm_up()`"]
-        # One untimed run fills the page cache, and shows what there is to evict.
-        files = {way: [model, *timed(body)["files"]] for way, body in bodies.items()}
+        files, on_gpu = {}, {}
+        for way, body in bodies.items():  # which also fills the page cache
+            files[way], on_gpu[way] = watched(body)
         runs = {way: [] for way in bodies}
         for turn in range(rounds):
             for way in list(bodies)[:: -1 if turn % 2 else 1]:
                 if way != SLOW_PEER or turn % 3 == 0:
-                    evict(files[way] if evicted else ())
+                    evict([model, *files[way]] if evicted else ())
                     runs[way].append(timed(bodies[way]))
         base = median(run["ms"] for run in runs[BASELINE])
         for way, results in runs.items():
@@ -155,8 +156,7 @@ def first_result(models, rounds, evicted):
             if evicted:
                 rows.append([*row, f"{median(disk):.0f}"])
             else:
-                on_gpu = "{:.0f} / {:.0f}".format(*gpu_memory(bodies[way]))
-                rows.append([*row, f"{median(peak):.0f} / {median(kept):.0f}", on_gpu])
+                rows.append([*row, f"{median(peak):.0f} / {median(kept):.0f}", on_gpu[way]])
     memory = ["MiB read"] if evicted else ["Host MiB, peak / kept", "GPU MiB, peak / kept"]
     title = f"First result, {'files evicted' if evicted else 'page cache warm'}"
     table(title, ["Model", "Way", "ms", "Ratio", *memory], rows)

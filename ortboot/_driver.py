@@ -65,6 +65,10 @@ def open_library() -> str:
     return _state.path
 
 
+def library() -> ctypes.CDLL | None:
+    return _state.library
+
+
 def call(function: str, *arguments: object) -> int:
     """Call the open driver and return its status, 0 for success."""
     entry = getattr(_state.library, function, None)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from typing import Any
 
-from . import _arch, _driver, _errors, _ort, _preload, _primer, _smoke, _startup
+from . import _arch, _catalog, _driver, _errors, _ort, _preload, _primer, _smoke, _startup
 from ._errors import OrtbootError
 from ._preload import Survey, Wish
 
@@ -24,10 +25,16 @@ def begin(wish: Wish, device_id: int) -> Survey:
         first = usable and "onnxruntime" not in sys.modules and not _driver.is_in_use()
         if usable:
             _startup.start(_startup.driver(device_id), lambda: _driver.hurry(device_id))
-        if not _preload.is_loaded(found):
-            _startup.start(_startup.LIBRARIES, lambda: _preload.load_files(found))
-        if first:
-            _startup.start(_startup.PRIMER, lambda: _prime(found, device_id))
+        sound: list[bool] = []  # filled in once the libraries are loaded
+        if _preload.is_loaded(found):
+            sound.append(not found.waivers)
+        else:
+            _startup.start(_startup.LIBRARIES, lambda: sound.append(_preload.loads_whole(found)))
+        for file in found.files if first else ():
+            stem = _catalog.split(file.name).stem
+            # cuDNN 8 can end the process over a library that it opens late, such as zlib.
+            if stem in _primer.FIRST_USES and file.required and _catalog.major_of(file.name) > 8:
+                _startup.start(stem, partial(_prime, sound, stem, file.path, device_id))
     return found
 
 
@@ -99,12 +106,11 @@ def _driver_is_usable(found: Survey) -> bool:
         return False
 
 
-def _prime(found: Survey, device_id: int) -> None:
+def _prime(sound: list[bool], stem: str, path: str, device_id: int) -> None:
     _startup.wait(_startup.LIBRARIES)
-    sound = _preload.loads_whole(found)
     _startup.wait(_startup.driver(device_id))
-    if sound and _driver.has_context(device_id):
-        _primer.prime(found.files, device_id)
+    if any(sound) and _driver.has_context(device_id):
+        _primer.prime(stem, path, device_id)
 
 
 def _settle() -> None:

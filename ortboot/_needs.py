@@ -26,6 +26,8 @@ def of_runtime(system: str, runtime: Runtime, cudnn: bool, tensorrt: bool) -> li
     late = _catalog.late_names(system, runtime.cuda) if runtime.cuda else ()
     linked = set(map(_catalog.family_of, names))
     late = tuple(name for name in late if _catalog.family_of(name) not in linked)
+    if system == "windows" and "cudnn64_8.dll" in names:
+        late += ("zlibwapi.dll",)  # some releases of cuDNN 8 open it on first use
     return group(system, names, True) + group(system, late, False)
 
 

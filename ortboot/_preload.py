@@ -117,7 +117,7 @@ def load(found: Survey) -> Survey:
     _startup.wait(_startup.LIBRARIES)
     if is_loaded(found):
         return _loaded[found.wish]
-    left_out, failure = load_files(found)
+    left_out, failure = _load_files(found)
     done = [file for file in found.files if file.name not in left_out]
     failure = failure or _mixed_cudnn(done)
     _satisfy_old_releases(found.runtime, {file.name for file in done})
@@ -143,7 +143,7 @@ def load(found: Survey) -> Survey:
     return found
 
 
-def load_files(found: Survey) -> tuple[dict[str, str], OrtbootError | None]:
+def _load_files(found: Survey) -> tuple[dict[str, str], OrtbootError | None]:
     """Returns the names left out, each with a note, and the first required file's failure."""
     left_out: dict[str, str] = {}
     failure = None
@@ -171,8 +171,8 @@ def load_files(found: Survey) -> tuple[dict[str, str], OrtbootError | None]:
 
 def loads_whole(found: Survey) -> bool:
     """Load a survey's files, and say whether they can safely be called."""
-    left_out, failure = load_files(found)
-    return not (found.waivers or left_out or failure)
+    left_out, failure = _load_files(found)
+    return not (found.waivers or left_out or failure or _mixed_cudnn(list(found.files)))
 
 
 def _mixed_cudnn(files: list[File]) -> OrtbootError | None:

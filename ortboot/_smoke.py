@@ -48,7 +48,7 @@ def _infer(ort: Any, device_id: int | None, conv: bool, like: Any, inputs: dict[
     if device_id is None:
         return _ort.construct(ort, model, options, {CPU: {}}).run(None, inputs)[0]
 
-    # The default search uses the same parts of cuDNN, and takes 25 ms longer over it.
+    # The default search times kernels in a captured stream, which other threads can trip over.
     cudnn = {"cudnn_conv_algo_search": "HEURISTIC"} if conv else {"enable_cudnn": "0"}
     providers = {CUDA: {"device_id": str(device_id), **cudnn}}
     if numbers(ort.__version__) >= (1, 16):

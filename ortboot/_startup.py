@@ -13,7 +13,7 @@ import threading
 from typing import IO, Callable, TypeVar
 
 T = TypeVar("T")
-LIBRARIES, PRIMER = "libraries", "cuBLAS"
+LIBRARIES = "libraries"
 FORK_PATIENCE = 30  # seconds; a driver that hangs must not take fork() with it
 
 
@@ -97,7 +97,7 @@ class _ImportGate:
             wait(LIBRARIES)
 
 
-# A first Conv captures a CUDA stream, and a session created meanwhile fails with error 900.
+# A first Conv may capture a CUDA stream, and a session created meanwhile fails with error 900.
 # So sessions are built side by side, but the smoke model runs alone.
 def alongside_others(build: Callable[[], T]) -> T:
     state = _state

@@ -56,7 +56,13 @@ def test_interpreter_exits_cleanly_during_warm_up(working):
 def test_primer_runs_only_on_an_idle_gpu_and_frees_in_the_foreground(working, before, primed):
     working.run(f"{before}\nortboot.create_session('model.onnx', validate=False)")
     calls = [row[1:] for row in working.driver_calls() if row[1] not in ("cuInit", "context")]
-    assert calls == [("capture-mode", 2), *[("take", 0)] * 2, *[("free", 1)] * 2] * primed
+    assert sorted(calls) == sorted([("capture-mode", 2), ("take", 0), ("free", 1)] * 2 * primed)
+
+
+def test_cudnn_of_mixed_releases_is_never_called(working):
+    native.cudnn(working.site / "nvidia/cudnn/lib", release=(9, 2, 0), only=["adv"])
+    assert working.error("ortboot.create_session('model.onnx')")["code"] == "library-mismatch"
+    assert "capture-mode" not in [call for _, call, _ in working.driver_calls()]
 
 
 @pytest.mark.parametrize("first", ["", "import onnxruntime"])

@@ -188,6 +188,25 @@ def test_tensorrt_is_used_or_refused(gpu):
         assert result["code"] == "library-missing" and "tensorrt" in result["text"]
 
 
+def test_nothing_that_ortboot_starts_captures_a_stream(gpu):
+    """Waiting for the whole GPU, as each new session does, fails with 900 during a capture."""
+    statuses = gpu.run("""
+        import threading
+        from ortboot import _driver
+        ortboot.warm_up()
+        worker = threading.Thread(target=ortboot.create_session, args=["model.onnx"])
+        worker.start()
+        while worker.is_alive() and not _driver.has_context(0):
+            worker.join(0.001)
+        _driver.call("cuCtxSetCurrent", _driver.context(0))
+        statuses = set()
+        while worker.is_alive():
+            statuses.add(_driver.call("cuCtxSynchronize"))
+        tell([sorted(statuses), ortboot.is_available()])
+    """)
+    assert statuses == [[0], True]
+
+
 def test_exit_during_warm_up(gpu):
     done = gpu.command(gpu.python, gpu.script("ortboot.warm_up()"))
     assert (done.returncode, done.stderr) == (0, "")
@@ -198,7 +217,15 @@ STARTS = {
     "warm_up": f"ortboot.warm_up(); tell([use({SESSION})])",
     "eight threads": f"""
 from concurrent.futures import ThreadPoolExecutor
-tell(list(ThreadPoolExecutor(8).map(lambda _: use({SESSION}), range(8))))
+sessions = list(ThreadPoolExecutor(8).map(lambda _: {SESSION}, range(8)))
+tell(list(map(use, sessions)))
+""",
+    # With the default search, a first run is not safe beside creation; see docs/recipes.md.
+    "eight threads that also run": """
+from concurrent.futures import ThreadPoolExecutor
+options = {"cudnn_conv_algo_search": "heuristic"}
+def work(_): return use(ortboot.create_session("model.onnx", provider_options=options))
+tell(list(ThreadPoolExecutor(8).map(work, range(8))))
 """,
     "someone else's session during warm_up": f"""
 ortboot.warm_up()

@@ -93,13 +93,15 @@ def test_program_files_with_several_majors(windows):
     assert "v12.4" in libraries["cublas64_12.dll"][0].parts
 
 
-def test_zlibwapi_where_an_old_cudnn_imports_it(windows):
+def test_zlibwapi_is_optional_unless_cudnn_imports_it(windows):
     native.wheels(add_ort(windows, 11).site, 11, "windows")
+    native.library(windows.home / "zlib", "zlibwapi.dll")
+    assert "zlibwapi.dll" not in windows.preload()
+    assert "zlibwapi.dll" in windows.preload("search_paths='zlib'")
     needs = ["cudnn_ops_infer64_8.dll", "zlibwapi.dll"]
     native.library(windows.site / "nvidia/cudnn/bin", "cudnn_cnn_infer64_8.dll", needs)
     problem = windows.error("ortboot.preload()")
     assert problem["code"] == "library-missing" and "needs zlibwapi.dll" in problem["text"]
-    native.library(windows.home / "zlib", "zlibwapi.dll")
     assert "zlibwapi.dll" in windows.preload(WINEPATH=spelt(windows.home / "zlib"))
 
 
