@@ -27,8 +27,25 @@ def workspace():
         yield Path(folder)
 
 
+@contextlib.contextmanager
+def lock(name):
+    """Keep the other test workers out."""
+    import fcntl
+
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f"{name}.lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def uv():
     return shutil.which("uv", path=os.path.dirname(sys.executable)) or shutil.which("uv")
+
+
+def install(*arguments):
+    # Workers that miss uv's cache together would each leave a copy of the wheel in it.
+    with lock("uv"):
+        call(uv(), "pip", "install", *arguments)
 
 
 def python(version):

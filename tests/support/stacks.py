@@ -71,7 +71,7 @@ class Stack(Environment):
         return cls(home, f"onnxruntime-gpu=={release}", *more, extra=extra, **options)
 
     def install(self, *requirements):
-        machine.call(machine.uv(), "pip", "install", "--python", self.python, *requirements)
+        machine.install("--python", self.python, *requirements)
         # pip would take a minute to unpack the same files, so they are only signed over to it.
         for path in self.site.glob("*.dist-info/INSTALLER") if self._pip else ():
             path.unlink()

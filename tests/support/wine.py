@@ -40,11 +40,8 @@ def _quietly(*command):
 
 @functools.lru_cache(maxsize=None)
 def python():
-    import fcntl
-
-    HOME.mkdir(parents=True, exist_ok=True)
-    with open(HOME / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with machine.lock("wine"):
+        HOME.mkdir(exist_ok=True)
         if not (HOME / "ready").exists():
             shutil.rmtree(HOME / "python", ignore_errors=True)
             machine.conda(HOME / "python", "--platform", "win-64", f"python={VERSION}")
@@ -75,15 +72,8 @@ class Windows(Environment):
         return super().command(*words, **env)
 
     def install(self, *requirements):
-        target = [
-            "--python-platform",
-            "windows",
-            "--python-version",
-            VERSION,
-            "--target",
-            self.site,
-        ]
-        machine.call(machine.uv(), "pip", "install", *target, "packaging", *requirements)
+        platform = ["--python-platform", "windows", "--python-version", VERSION]
+        machine.install(*platform, "--target", self.site, "packaging", *requirements)
         return self
 
     def preload(self, arguments="", before="", **env):
