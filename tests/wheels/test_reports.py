@@ -196,8 +196,17 @@ def test_extra_resolves_or_fails(home, extra, python, release):
 
 
 def test_git_url_on_the_newest_python(home):
+    # A repository of its own, as uv cannot fetch from a shallow checkout.
+    repository = home / "repository"
+    machine.call("git", "init", repository)
+    git = ["git", "--git-dir", repository / ".git", "--work-tree", machine.REPO]
+    machine.call(
+        *git, "add", ".gitignore", "README.md", "pyproject.toml", "ortboot", cwd=machine.REPO
+    )
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    machine.call(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "-m", "Test")
     stack = Stack(home, "onnxruntime", python="3.14")
-    stack.install("--reinstall-package", "ortboot", f"git+{machine.REPO.as_uri()}")
+    stack.install("--reinstall-package", "ortboot", f"git+{repository.as_uri()}")
     assert (stack.site / "ortboot/py.typed").exists()
     done = stack.command(home / "venv/bin/ortboot", "doctor", "--fallback", "cpu")
     assert done.returncode == 0 and "[ort-cpu-only]" in done.stdout
