@@ -43,7 +43,9 @@ class Environment:
         return self.command(self.python, "-m", "ortboot", *words, **env)
 
     def doctor(self, *words, **env):
-        return json.loads(self.cli("doctor", "--json", *words, **env).stdout)
+        done = self.cli("doctor", "--json", *words, **env)
+        assert done.stdout.startswith("{"), shown(done)
+        return json.loads(done.stdout)
 
     def script(self, code, name="script.py"):
         (self.home / name).write_text(PRELUDE + textwrap.dedent(code), encoding="utf-8")
@@ -67,8 +69,12 @@ class Environment:
         return {name: (Path(path), source) for name, path, source in libraries}
 
 
+def shown(done):
+    return f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+
+
 def told(done):
-    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    assert done.returncode == 0, shown(done)
     values = [line[5:] for line in done.stdout.splitlines() if line.startswith("TOLD ")]
     return json.loads(values[-1]) if values else None
 
