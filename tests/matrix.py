@@ -5,7 +5,6 @@
 No GPU is needed: a provider parses its options before it turns to the device.
 """
 
-import shutil
 import sys
 
 from support import machine
@@ -69,7 +68,6 @@ def main(releases):
     failed = False
     for release in releases:
         with machine.workspace() as home:
-            shutil.copy(machine.REPO / "ortboot" / "smoke.onnx", home / "model.onnx")
             stack = Stack.of(home, release).add_driver()
             cuda, cudnn, loads, taken, wrong = stack.run(PROVIDER_LOADS + CHECK)
         failed |= bool(wrong) or not loads

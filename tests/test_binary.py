@@ -6,7 +6,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import native, oracles
 from support.world import installed
@@ -14,7 +14,6 @@ from support.world import installed
 from ortboot import _binary
 from ortboot._binary import BinaryError, Target
 
-seeded = settings(derandomize=True, max_examples=400, deadline=None, database=None)
 pytestmark = pytest.mark.usefixtures("linux_with_gcc")
 
 
@@ -54,13 +53,13 @@ def test_which_gpus_a_target_serves(target, runs, does_not):
     assert [arch for arch in runs + does_not if target.runs_on(arch)] == runs
 
 
-@seeded
+@oracles.seeded
 @given(st.data())
 def test_damage_is_refused_or_harmless(data):
     oracles.check_damaged(sample(native.scratch()), data)
 
 
-@seeded
+@oracles.seeded
 @given(st.sampled_from([b"\x7fELF\2\1", b"MZ", b""]), st.binary(max_size=300))
 def test_junk_is_refused(start, rest):
     path = native.scratch() / "junk"

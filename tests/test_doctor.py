@@ -27,7 +27,7 @@ def test_healthy_machine_fits_one_screen(working):
         "passed on GPU 1",
     ):
         assert words in done.stdout
-    assert [device for _, call, device in working.driver_calls() if call == "context"] == [1]
+    assert working.contexts() == [1]
 
 
 def test_every_problem_at_once_root_cause_first(working):

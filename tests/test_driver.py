@@ -99,7 +99,7 @@ def test_wsl_driver_that_is_not_on_the_loader_path(world, no_driver):
 def test_bad_device_id_lists_the_gpus_and_makes_no_context(working):
     problem = working.error("ortboot.create_session('model.onnx', 2)")
     assert problem["code"] == "bad-device-id" and "GPU 1 (Stand-in 1" in problem["text"]
-    assert "context" not in [call for _, call, _ in working.driver_calls()]
+    assert working.contexts() == []
 
 
 def test_driver_of_an_older_minor_is_fine(working):

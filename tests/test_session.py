@@ -20,7 +20,7 @@ def test_session_is_plain_and_on_the_device_with_its_options(working):
         assert session._model_path == "model.onnx"
         tell(session.get_provider_options()["CUDAExecutionProvider"])
     """) == {"device_id": "1", "gpu_mem_limit": str(2**30)}
-    assert [device for _, call, device in working.driver_calls() if call == "context"] == [1]
+    assert working.contexts() == [1]
 
 
 def test_smoke_model_runs_once_per_device_and_without_the_users_options(working):
@@ -177,8 +177,8 @@ def test_session_options_are_used(working):
 
 def test_tensorrt_goes_first_on_the_same_device_or_raises(working):
     working.add_tensorrt_provider()
-    call = "ortboot.create_session('model.onnx', 1, tensorrt=True, provider_options=options)"
-    call = call.replace("=options", "={'trt_fp16_enable': 1}")
+    options = {"trt_fp16_enable": 1}
+    call = f"ortboot.create_session('model.onnx', 1, tensorrt=True, provider_options={options})"
     assert working.error(call)["code"] == "library-missing"
     working.add_tensorrt()
     assert list(working.run(f"tell({call}.get_provider_options())").items()) == [

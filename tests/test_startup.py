@@ -19,7 +19,7 @@ def test_warm_up_returns_while_the_driver_is_still_starting(working):
         """,
         FAKE_DELAY_MS=700,
     ) == ["MainThread"]
-    assert [device for _, call, device in working.driver_calls() if call == "context"] == [1]
+    assert working.contexts() == [1]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_warm_up_on_a_broken_installation_is_silent_and_starts_nothing(working):
 def test_interpreter_exits_cleanly_during_warm_up(working):
     done = working.command(working.python, working.script("ortboot.warm_up()"), FAKE_DELAY_MS=300)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "context" in [call for _, call, _ in working.driver_calls()]
+    assert working.contexts()
 
 
 @pytest.mark.parametrize(

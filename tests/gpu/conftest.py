@@ -24,7 +24,6 @@ def gpu(real_gpu, tmp_path):
     environment = Environment(tmp_path, sys.executable)
     path = os.pathsep.join(filter(None, [str(machine.REPO), os.environ.get("PYTHONPATH")]))
     environment.env = {**os.environ, "PYTHONPATH": path}
-    shutil.copy(machine.REPO / "ortboot" / "smoke.onnx", tmp_path / "model.onnx")
     return environment
 
 

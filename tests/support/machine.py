@@ -13,10 +13,14 @@ REPO = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("ORTBOOT_TEST_CACHE") or Path.home() / ".cache" / "ortboot-tests")
 
 
+def shown(done):
+    return f"{done.args}: exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+
+
 def call(*command, **options):
     """Run a set-up command and return its output; a failure shows all that it printed."""
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
-    assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+    assert done.returncode == 0, shown(done)
     return done.stdout
 
 

@@ -4,9 +4,12 @@ import tracemalloc
 
 import pefile
 from elftools.elf.elffile import ELFFile
+from hypothesis import settings
 from hypothesis import strategies as st
 
 from ortboot import _binary
+
+seeded = settings(derandomize=True, max_examples=400, deadline=None, database=None)
 
 
 def check_elf(path):

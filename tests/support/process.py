@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import textwrap
 from pathlib import Path
+
+from .machine import REPO, shown
 
 # What would let the developer's own set-up into a test.
 FOREIGN = ("CUDA", "CUDNN", "CONDA", "NVIDIA", "ORT", "LD_", "PYTHON", "KUBERNETES", "VIRTUAL_ENV")
@@ -27,6 +30,7 @@ class Environment:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
         self.env.pop("container", None)
         self.env["ORT_DISABLE_TELEMETRY"] = "1"
+        shutil.copy(REPO / "ortboot" / "smoke.onnx", self.home / "model.onnx")
 
     def command(self, *words, **env):
         return subprocess.run(
@@ -67,10 +71,6 @@ class Environment:
         libraries, mapped = self.run(code, **env)
         assert {os.path.realpath(path) for _, path, _ in libraries} <= set(mapped)
         return {name: (Path(path), source) for name, path, source in libraries}
-
-
-def shown(done):
-    return f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
 
 
 def told(done):

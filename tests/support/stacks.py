@@ -28,11 +28,9 @@ LOOKED_UP = {
 PROVIDER_LOADS = """
 def provider_loads(kind="cuda"):
     import onnxruntime
-    from ortboot._smoke import __file__ as home
     name = {"cuda": "CUDA", "tensorrt": "Tensorrt"}[kind] + "ExecutionProvider"
     try:
-        model = os.path.join(os.path.dirname(home), "smoke.onnx")
-        onnxruntime.InferenceSession(model, providers=[name])
+        onnxruntime.InferenceSession("model.onnx", providers=[name])
     except Exception:
         pass
     return any(path.endswith(f"providers_{kind}.so") for path in mapped())
@@ -79,6 +77,9 @@ class Stack(Environment):
 
     def uninstall(self, *names):
         machine.call(machine.uv(), "pip", "uninstall", "--python", self.python, *names)
+
+    def provider_loads(self, first="", kind="cuda"):
+        return self.run(f"{PROVIDER_LOADS}\n{first}\ntell(provider_loads({kind!r}))")
 
     def add_driver(self):
         """A stand-in for the driver, without which some providers do not load and some crash."""

@@ -64,7 +64,6 @@ class Windows(Environment):
         self.site.mkdir()
         self.env.update(ENV, PYTHONPATH=f"{spelt(self.site)};{spelt(machine.REPO)}")
         self.env["ORTBOOT_TIMEOUT"] = "120"
-        shutil.copy(machine.REPO / "ortboot" / "smoke.onnx", self.home / "model.onnx")
 
     def command(self, *words, **env):
         if _quietly("wineserver", "--persistent=20") == 0:

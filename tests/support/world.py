@@ -1,7 +1,6 @@
 """A made-up Linux machine: a virtual environment, a system tree and stand-in libraries."""
 
 import importlib.util
-import shutil
 import sys
 import venv
 from pathlib import Path
@@ -29,7 +28,6 @@ class World(Environment):
         (self.site / "ortboot").symlink_to(machine.REPO / "ortboot")
         hook = f"import ortboot._host as host; host.ROOT = {str(self.root)!a}\n"
         (self.site / "root.pth").write_text(hook)
-        shutil.copy(machine.REPO / "ortboot" / "smoke.onnx", self.home / "model.onnx")
         self.env["FAKE_LOG"] = str(self.home / "driver.log")
 
     def borrow_all(self):
@@ -111,3 +109,7 @@ class World(Environment):
         log = self.home / "driver.log"
         rows = [row.split() for row in log.read_text().splitlines()] if log.exists() else []
         return [(int(pid), call, int(argument)) for pid, call, argument in rows]
+
+    def contexts(self):
+        """The device of each context that was made."""
+        return [device for _, call, device in self.driver_calls() if call == "context"]

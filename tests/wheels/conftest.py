@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 from support import machine, stacks
 
@@ -10,5 +8,4 @@ def home(linux_with_gcc, no_driver):
     if not machine.uv() or not stacks.can_hide_system_cuda():
         pytest.skip("needs uv, and unshare to hide a system CUDA")
     with machine.workspace() as folder:
-        shutil.copy(machine.REPO / "ortboot" / "smoke.onnx", folder / "model.onnx")
         yield folder

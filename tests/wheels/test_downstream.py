@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support import machine, ocr, offline
+from support.process import codes
 from support.stacks import Stack
 from test_fixes import paste_fixes
 
@@ -57,6 +58,6 @@ def test_frozen_app_holds_the_smoke_model_and_the_libraries(home):
     libraries, report = json.loads(done.stdout)
     assert planned <= {name for name, _, _ in libraries}
     assert all(path.startswith(str(home / "dist")) for _, path, _ in libraries)
-    assert [problem["code"] for problem in report["problems"]] == ["driver-missing"]
+    assert codes(report) == ["driver-missing"]
     assert report["smoke"] == "cpu" and report["onnxruntime"]["version"] == "1.32.0"
     assert list((home / "dist").rglob("libnvJitLink.so.13"))

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support import machine, stacks
 from support.process import Environment, codes
-from support.stacks import PROVIDER_LOADS, Stack
+from support.stacks import Stack
 
 pytestmark = pytest.mark.wheels
 
@@ -69,7 +69,7 @@ def test_fix(home, damage, installer):
     stack, code = damage(home, installer == "pip")
     commands = paste_fixes(stack, code)
     assert all(command.startswith("uv ") == (installer == "uv") for command in commands)
-    assert stack.add_driver().run(f"{PROVIDER_LOADS}\nortboot.preload(); tell(provider_loads())")
+    assert stack.add_driver().provider_loads("ortboot.preload()")
 
 
 def test_conda_forge_activated_or_not_and_its_fix(home):

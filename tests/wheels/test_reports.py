@@ -17,17 +17,13 @@ TORCH = "import torch; assert torch.backends.cudnn.version() == 90100"
 WITH_TORCH = ("ortboot.preload()", f"ortboot.preload(); {TORCH}", f"{TORCH}; ortboot.preload()")
 
 
-def provider_loads(stack, first="", kind="cuda"):
-    return stack.run(f"{PROVIDER_LOADS}\n{first}\ntell(provider_loads({kind!r}))")
-
-
 def test_report_1_wheels_that_torch_2_6_installs(home):
     stack = Stack.of(home, "1.20.2", "torch==2.6.0").add_driver()
     assert (stack.site / "nvidia/cudnn/lib/libcudnn_adv.so.9").exists()
     script = stack.script(f"{PROVIDER_LOADS}\nimport torch; provider_loads()")
     assert "libcudnn_adv.so.9: cannot open" in stack.command(stack.python, script).stderr
     for order in WITH_TORCH:
-        assert provider_loads(stack, order)
+        assert stack.provider_loads(order)
 
 
 def test_torch_for_another_cuda_major(home):
@@ -37,7 +33,7 @@ def test_torch_for_another_cuda_major(home):
     assert "onnxruntime-gpu>=1.19,<1.27" in advice["fix"][-1] and "cudnn" not in advice["fix"][-1]
     stack.install(*cuda_13)
     for order in WITH_TORCH:
-        assert provider_loads(stack, order)
+        assert stack.provider_loads(order)
 
 
 def test_no_driver_is_an_exception_where_the_runtime_would_crash(home):
@@ -52,7 +48,7 @@ def test_no_driver_is_an_exception_where_the_runtime_would_crash(home):
 def test_report_3_cudnn_8_without_ops_infer(home):
     stack = Stack.of(home, "1.16.3")
     lib = stack.site / "nvidia/cudnn/lib"
-    assert provider_loads(stack, "ortboot.preload()")
+    assert stack.provider_loads("ortboot.preload()")
     (lib / "libcudnn_ops_infer.so.8").rename(lib / "renamed")
     call = f"import ctypes; ctypes.CDLL({str(lib / 'libcudnn.so.8')!r}).cudnnGetVersion()"
     assert stack.command(stack.python, "-c", call).returncode == -6
@@ -97,9 +93,9 @@ def test_cuda_13(home, release):
     if release == "1.27.0":
         assert "libcudart.so.13" in stack.command(stack.python, "-c", "import onnxruntime").stderr
     else:
-        assert not provider_loads(stack)
-    assert provider_loads(stack, "ortboot.preload()")
-    assert provider_loads(stack, "ortboot.preload(); import onnxruntime as o; o.preload_dlls()")
+        assert not stack.provider_loads()
+    assert stack.provider_loads("ortboot.preload()")
+    assert stack.provider_loads("ortboot.preload(); import onnxruntime as o; o.preload_dlls()")
     assert stack.error(SESSION, FAKE_ARCH=70)["code"] == "gpu-unsupported"
     for path in [*stack.site.glob("nvidia/*/lib/*.so*"), *stack.site.glob("onnxruntime/*/*.so*")]:
         oracles.check_elf(path)
@@ -151,16 +147,16 @@ def test_gpu_wheel_over_the_cpu_wheel_is_no_conflict(home):
 def test_release_that_was_imported_too_early_and_tensorrt(home):
     stack = Stack.of(home, "1.15.1", "tensorrt==8.5.3.1").add_driver()
     early = "import onnxruntime; assert os.environ['ORT_CUDA_UNAVAILABLE']"
-    assert not provider_loads(stack, early)
-    assert provider_loads(stack, f"{early}; ortboot.preload()")
-    assert provider_loads(stack, f"{early}; ortboot.preload(tensorrt=True)", "tensorrt")
+    assert not stack.provider_loads(early)
+    assert stack.provider_loads(f"{early}; ortboot.preload()")
+    assert stack.provider_loads(f"{early}; ortboot.preload(tensorrt=True)", "tensorrt")
     assert stack.preload("tensorrt=True")["libnvinfer.so.8"][1] == "wheel"
 
 
 def test_tensorrt_that_the_provider_links(home):
     stack = Stack.of(home, "1.16.3", "tensorrt==8.5.3.1", python="3.8").add_driver()
-    assert not provider_loads(stack, "ortboot.preload()", "tensorrt")
-    assert provider_loads(stack, "ortboot.preload(tensorrt=True)", "tensorrt")
+    assert not stack.provider_loads("ortboot.preload()", "tensorrt")
+    assert stack.provider_loads("ortboot.preload(tensorrt=True)", "tensorrt")
 
 
 def test_aarch64_wheels_are_read(home):

@@ -4,7 +4,7 @@ import shutil
 import struct
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import machine, native, oracles
 from support.wine import spelt
@@ -173,7 +173,7 @@ def test_delay_imports_and_gpu_code_agree_with_pefile(windows):
 
 
 def test_damage_is_refused_or_harmless(windows):
-    @settings(derandomize=True, max_examples=400, deadline=None, database=None)
+    @oracles.seeded
     @given(st.data())
     def check(data):
         source = native.gpu_code(75, section=".nv_fatb")
