@@ -14,6 +14,10 @@ def build(nodes, inputs, outputs, weights=None, ir_version=7, opset=13):
     return helper.make_model(graph, ir_version=ir_version, opset_imports=opsets)
 
 
+def absolute():
+    return build([helper.make_node("Abs", ["x"], ["y"])], {"x": (1, 64)}, {"y": (1, 64)})
+
+
 def matmul(**versions):
     nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
     weights = {"w": numpy.ones((64, 64), "float32")}

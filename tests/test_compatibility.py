@@ -1,0 +1,187 @@
+"""What programs rely on. Add to these tables; a change to an entry breaks someone's program."""
+
+import inspect
+import pickle
+import re
+
+import pytest
+from support import machine, models, native
+
+import ortboot
+from ortboot import _errors
+
+SIGNATURES = {
+    "preload": "(*, search_paths=(), cudnn=True, tensorrt=False, strict=True)",
+    "resolve": "(*, search_paths=(), cudnn=True, tensorrt=False)",
+    "create_session": "(model, device_id=None, *, provider_options=None, providers=None, "
+    "sess_options=None, fallback=None, validate=True, tensorrt=False, search_paths=())",
+    "provider_options": "(device_id=0, **options)",
+    "providers": "(device_id=0, **options)",
+    "require_gpu": "(session, device_id=None)",
+    "is_available": "(device_id=0)",
+    "warm_up": "(device_id=0)",
+    "patch": "(device_id=None, *, override_cpu=False)",
+    "unpatch": "()",
+    "diagnose": "(model=None, device_id=0)",
+}
+CODES = {
+    *("bad-option", "bad-model", "bad-device-id"),
+    *("ort-missing", "ort-cpu-only", "ort-conflict", "ort-incompatible"),
+    *("library-broken", "library-missing", "library-mismatch"),
+    *("driver-missing", "driver-broken", "driver-too-old"),
+    *("no-device", "gpu-unsupported", "forked", "out-of-memory"),
+    *("smoke-failed", "crashed", "cpu-fallback"),
+}
+FLAGS = {
+    "": {"-h", "--help", "--version"},
+    "doctor": {"-h", "--help", "--device", "--json", "--fallback", "-v", "--verbose"},
+    "run": {"-h", "--help", "--device", "--override-cpu", "-m"},
+    "env": {"-h", "--help", "--export", "--tensorrt"},
+}
+VARIABLES = {
+    *("ORTBOOT_PATH", "ORTBOOT_IGNORE", "ORTBOOT_TIMEOUT"),
+    *("ORTBOOT_RUN", "ORTBOOT_BUNDLE_TENSORRT"),
+}
+# Each value is replaced by its type, and each list by its first item.
+JSON = {
+    "schema_version": int,
+    "ok": bool,
+    "ortboot": str,
+    "python": {"version": str, "path": str},
+    "device_id": int,
+    "onnxruntime": {"version": str, "cuda": int, "path": str},
+    "driver": {"version": str, "cuda": str, "path": str},
+    "gpus": [
+        {"id": int, "name": str, "compute_capability": str, "free_memory": int, "total_memory": int}
+    ],
+    "smoke": str,
+    "placement": {"gpu": {}, "cpu": {"Abs": int}, "copies": {"to_cpu": int, "to_gpu": int}},
+    "notes": [str],
+    "searched": [{"path": str, "source": str}],
+    "rejected": [{"path": str, "reason": str}],
+    "libraries": [{"name": str, "path": str, "source": str, "version": str}],
+    "problems": [],
+}
+# As version 0.1.0 wrote them.
+PICKLED_BAD_OPTION = (
+    b"cortboot._errors\nBadOptionError\np0\n(Vbad-option\np1\nVNo such option.\\u000a  Evidence.\n"
+    b"p2\ntp3\nRp4\n(dp5\nVcode\np6\ng1\nsVmessage\np7\ng2\nsVfix\np8\n(tsV_predicted\np9\nI00\n"
+    b"sV_busy\np10\nI00\nsV_families\np11\n(tsb."
+)
+PICKLED_ERROR = (
+    b"cortboot\nOrtbootError\np0\n(Vlibrary-missing\np1\nVNo cuDNN.\\u000a  If this set-up is "
+    b"known to work, ORTBOOT_IGNORE=library-missing skips the check.\np2\ntp3\nRp4\n(dp5\nVcode\n"
+    b"p6\ng1\nsVmessage\np7\ng2\nsVfix\np8\n(Vpip install x\np9\ntp10\nsV_predicted\np11\nI01\n"
+    b"sV_busy\np12\nI00\nsV_families\np13\n(Vcudnn\np14\ntp15\nsb."
+)
+PICKLED_WARNING = (
+    b"cortboot\nFallbackWarning\np0\n(VOn the CPU.\np1\ntp2\nRp3\n(dp4\nVcause\np5\ncortboot\n"
+    b"OrtbootError\np6\n(Vno-device\np7\nVNo GPU.\np8\ntp9\nRp10\n(dp11\nVcode\np12\ng7\n"
+    b"sVmessage\np13\ng8\nsVfix\np14\n(tsV_predicted\np15\nI00\nsV_busy\np16\nI00\nsV_families\n"
+    b"p17\n(tsbsb."
+)
+
+
+def shape(value):
+    if isinstance(value, dict):
+        return {key: shape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [shape(item) for item in value[:1]]
+    return type(value)
+
+
+def test_public_names():
+    expected = {*SIGNATURES, "OrtbootError", "FallbackWarning", "Plan", "Report"}
+    assert set(ortboot.__all__) == expected and all(getattr(ortboot, name) for name in expected)
+    assert {name for name in dir(ortboot) if name[0] != "_"} == expected
+    assert re.fullmatch(r"\d+\.\d+\.\d+", ortboot.__version__)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(getattr(ortboot, name)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+def test_codes():
+    assert set(_errors.CODES) == CODES
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(world, command):
+    text = world.cli(*command.split(), "--help").stdout
+    assert set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text)) == FLAGS[command]
+
+
+def test_variables():
+    source = "".join(path.read_text("utf-8") for path in machine.REPO.glob("ortboot/**/*.py"))
+    assert set(re.findall(r'"(ORTBOOT_\w+)"', source)) == VARIABLES
+
+
+def test_json_and_to_dict(working):
+    driver = working.home / "driver" / "libcuda.so.1"
+    driver.rename(driver.with_name("libcuda.so.580.95.05"))
+    driver.symlink_to("libcuda.so.580.95.05")
+    version = "int cudaRuntimeGetVersion(int *version) { *version = 12040; return 0; }"
+    native.library(working.wheel_file("libcudart.so.12").parent, "libcudart.so.12", source=version)
+    working.wheel_file("libcufft.so.11").write_text("junk")
+    (working.home / "abs.onnx").write_bytes(models.absolute().SerializeToString())
+    working.env["ORTBOOT_PATH"] = str(working.site)
+    report = working.doctor("abs.onnx")
+    [count] = report["placement"]["cpu"].values()  # an old ORT does not name the operator
+    assert shape({**report, "placement": {**report["placement"], "cpu": {"Abs": count}}}) == JSON
+    assert (
+        working.run("""
+        data = ortboot.diagnose("abs.onnx").to_dict()
+        assert data == json.loads(json.dumps(data)), "lists, not tuples"
+        tell(data)
+    """)
+        == report
+    )
+
+
+def test_json_when_nothing_is_installed(world, no_driver):
+    assert shape(world.doctor()) == {
+        **JSON,
+        **dict.fromkeys(["onnxruntime", "driver", "placement"], type(None)),
+        **{key: [] for key in ("gpus", "notes", "searched", "rejected", "libraries")},
+        "problems": [{"code": str, "message": str, "fix": [str]}],
+    }
+
+
+def test_plan_unpacks(working):
+    working.wheel_file("libcurand.so.10").write_text("junk")
+    assert working.run("""
+        plan = ortboot.resolve()
+        libraries, [(path, reason)], notes, [problem] = plan
+        (name, file, source), first = libraries[0], libraries[0]
+        assert type(plan) is ortboot.Plan and all(type(field) is tuple for field in plan)
+        assert (name, file, source) == (first.name, first.path, first.source)
+        assert (path, reason) == (plan.rejected[0].path, plan.rejected[0].reason)
+        assert isinstance(problem, ortboot.OrtbootError) and type(problem.fix) is tuple
+        tell([plan._fields, name, source, reason, problem.code])
+    """) == [
+        ["libraries", "rejected", "notes", "problems"],
+        *("libcudart.so.12", "wheel", "is not a shared library", "library-broken"),
+    ]
+
+
+def test_errors_that_0_1_0_pickled():
+    mistake = pickle.loads(PICKLED_BAD_OPTION)
+    assert isinstance(mistake, ortboot.OrtbootError) and isinstance(mistake, ValueError)
+    assert str(mistake) == "[bad-option] No such option.\n  Evidence."
+
+    error = pickle.loads(PICKLED_ERROR)
+    assert type(error) is ortboot.OrtbootError and error.message.startswith("No cuDNN.\n")
+    assert (error.code, error.fix) == ("library-missing", ("pip install x",))
+
+    warning = pickle.loads(PICKLED_WARNING)
+    assert type(warning) is ortboot.FallbackWarning and warning.cause.code == "no-device"
+
+
+def test_error_that_a_program_makes():
+    error = ortboot.OrtbootError("no-device", "What.", fix=["one", "two"])
+    copy = pickle.loads(pickle.dumps(error))
+    assert isinstance(copy, RuntimeError) and copy.args == ("no-device", "What.")
+    assert str(copy) == "[no-device] What.\nFix:\n  one\n  two"
