@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from ._errors import FallbackWarning, OrtbootError
+from ortboot._errors import FallbackWarning, OrtbootError
+from ortboot._version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "FallbackWarning",
     "OrtbootError",
@@ -24,12 +24,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ._doctor import diagnose
-    from ._patch import patch, unpatch
-    from ._preload import preload, resolve
-    from ._report import Report
-    from ._resolver import Plan
-    from ._session import (
+    from ortboot._api.diagnose import diagnose
+    from ortboot._api.patch import patch, unpatch
+    from ortboot._api.preload import preload, resolve
+    from ortboot._api.session import (
         create_session,
         is_available,
         provider_options,
@@ -37,22 +35,30 @@ if TYPE_CHECKING:
         require_gpu,
         warm_up,
     )
+    from ortboot._doctor.report import Report
+    from ortboot._plan.resolution import Plan
 else:
     # A program that only calls preload() should not pay for importing the rest.
     _HOMES = {
-        "Plan": "_resolver",
-        "Report": "_report",
-        "diagnose": "_doctor",
-        "patch": "_patch",
-        "preload": "_preload",
-        "resolve": "_preload",
-        "unpatch": "_patch",
+        "Plan": "ortboot._plan.resolution",
+        "Report": "ortboot._doctor.report",
+        "create_session": "ortboot._api.session",
+        "diagnose": "ortboot._api.diagnose",
+        "is_available": "ortboot._api.session",
+        "patch": "ortboot._api.patch",
+        "preload": "ortboot._api.preload",
+        "provider_options": "ortboot._api.session",
+        "providers": "ortboot._api.session",
+        "require_gpu": "ortboot._api.session",
+        "resolve": "ortboot._api.preload",
+        "unpatch": "ortboot._api.patch",
+        "warm_up": "ortboot._api.session",
     }
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        if name not in _HOMES:
             raise AttributeError(f"module 'ortboot' has no attribute {name!r}")
-        home = __import__(f"ortboot.{_HOMES.get(name, '_session')}", fromlist=[name])
+        home = __import__(_HOMES[name], fromlist=[name])
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list:

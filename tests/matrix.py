@@ -15,9 +15,11 @@ RELEASES = """1.11.1 1.12.1 1.13.1 1.14.1 1.15.1 1.16.3 1.17.1 1.18.1 1.19.2 1.2
 CHECK = """
 plan = ortboot.preload()
 import onnxruntime
-from ortboot import _options, _option_table as table, _session
+from ortboot._facts import providers as table
+from ortboot._machine.ort_install import installed_release
+from ortboot._ort import options
 from onnxruntime.capi import _pybind_state as binding
-release = _session.installed_release()
+release = installed_release()
 SAMPLES = {"flag": ["yes", "no"], "switch": [1, 0], "count": [1], "integer": [1],
            "bytes": ["64MiB"], "address": [0], "text": ["text"]}
 UNKNOWN = ("Unknown provider option", "Invalid TensorRT EP option")
@@ -42,11 +44,12 @@ def check(provider):
         former, replaced_in = table.RENAMED.get(name, (name, 0))
         known = release >= (1, option.since)
         spelling = former if release < (1, replaced_in) else name
-        taken += known
+        if known:
+            taken += 1
         if name == "device_id":  # its parser asks the GPU
             continue
         for value in SAMPLES.get(option.kind, option.kind):
-            text = _options.convert(provider, name, value)
+            text = options.convert(provider, name, value)
             allowed = release >= (1, table.VALUE_SINCE.get((name, text), 0))
             expected = "unknown" if not known else "accepted" if allowed else "refused"
             if verdict(provider, spelling, text) != expected:

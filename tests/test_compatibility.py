@@ -8,7 +8,7 @@ import pytest
 from support import machine, models, native
 
 import ortboot
-from ortboot import _errors
+from ortboot import _problem
 
 SIGNATURES = {
     "preload": "(*, search_paths=(), cudnn=True, tensorrt=False, strict=True)",
@@ -105,7 +105,7 @@ def test_signature(name):
 
 
 def test_codes():
-    assert set(_errors.CODES) == CODES
+    assert set(_problem.CODES) == CODES
 
 
 @pytest.mark.parametrize("command", FLAGS)

@@ -10,7 +10,8 @@ import time
 import pytest
 from support import machine, offline
 
-from ortboot import _errors, _option_table
+from ortboot import _problem
+from ortboot._facts import providers
 
 CUDA = "CUDAExecutionProvider"
 PAGES = {
@@ -103,7 +104,7 @@ def test_ray(recipes):
 
 def test_every_code_has_an_entry():
     entries = re.findall(r"^## `(.*)`", page("troubleshooting.md"), re.M)
-    assert sorted(entries) == sorted(_errors.CODES)
+    assert sorted(entries) == sorted(_problem.CODES)
 
 
 def test_options_page_agrees_with_the_table():
@@ -112,7 +113,7 @@ def test_options_page_agrees_with_the_table():
         for minor, row in re.findall(r"^\| (?:1\.(\d+)|all) \|(.*)", page("options.md"), re.M)
         for name in re.findall(r"`(\w+)`", row)
     }
-    tables = _option_table.OPTIONS.values()
+    tables = providers.OPTIONS.values()
     assert listed == {(name, option.since) for table in tables for name, option in table.items()}
 
 
@@ -123,3 +124,10 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", linked, re.M)
             anchors = [re.sub(r"[^\w -]", "", name).lower().replace(" ", "-") for name in headings]
             assert not anchor or anchor in anchors, f"{path.name}: {target}#{anchor}"
+
+
+def test_layers_are_described_in_the_order_that_is_checked():
+    settings = (machine.REPO / "pyproject.toml").read_text(encoding="utf-8")
+    layers = re.search(r"^layers = \[(.*?)\]", settings, re.M | re.S)[1]
+    described = re.findall(r"^\| (`_.*?) \|", page("development.md"), re.M)
+    assert re.findall(r"`(_\w+)", "".join(described)) == re.findall(r"\b_[a-z]\w+", layers)

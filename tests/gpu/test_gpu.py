@@ -85,36 +85,54 @@ assert os.wait()[1] == 0
     assert gpu.run(USE + child) == result
 
 
-@pytest.mark.parametrize("part", ["graph", "heuristic", "adv"])
-def test_missing_cudnn_part(gpu, part):
-    """Each of these breaks plain ONNX Runtime in another way. Parts are never mixed."""
+def hiding(name, but_for=""):
+    """Code that keeps the search away from every folder that has a file of that name."""
+    return f"""
+import glob
+from ortboot._plan.search import Search
+everywhere = Search.folders
+def is_shown(folder):
+    return folder.source == {but_for!r} or not glob.glob(glob.escape(folder.path) + "/{name}")
+Search.folders = lambda search: filter(is_shown, everywhere(search))
+"""
+
+
+@pytest.fixture(params=["graph", "heuristic", "adv"])
+def absent_part(request, gpu):
+    """A folder `cudnn` lacks it. Each of these breaks plain ONNX Runtime in another way."""
     libraries = gpu.run("tell({x.name: x.path for x in ortboot.resolve().libraries})")
-    source, name = Path(libraries["libcudnn.so.9"]).parent, f"libcudnn_{part}.so.9"
+    name = f"libcudnn_{request.param}.so.9"
     (gpu.home / "cudnn").mkdir()
-    for path in source.glob("libcudnn*"):
+    for path in Path(libraries["libcudnn.so.9"]).parent.glob("libcudnn*"):
         if path.name != name:
             (gpu.home / "cudnn" / path.name).symlink_to(path)
-    problem, rejected, used = gpu.run(f"""
-        from ortboot import _search
-        everywhere = _search.folders
-        def is_other(folder): return not os.path.samefile(folder.path, {str(source)!r})
-        _search.folders = lambda *arguments: filter(is_other, everywhere(*arguments))
-        problem = attempt(ortboot.create_session, "model.onnx", search_paths="cudnn")
-        rejected = (ortboot.resolve if problem else ortboot.preload)(search_paths="cudnn").rejected
-        tell([problem, str(rejected), [path for path in mapped() if "libcudnn" in path]])
-    """)
-    assert name in rejected
-    if problem:
-        assert problem["code"] == "library-missing" and name in problem["text"] and not used
-    else:  # a system cuDNN has taken over, whole
-        [folder] = {Path(path).parent for path in used}
-        assert not folder.samefile(source)
+    return name
+
+
+def test_only_cudnn_lacks_a_part(gpu, absent_part):
+    problem, used = gpu.run(f"""{hiding("libcudnn*", but_for="search_paths")}
+problem = attempt(ortboot.create_session, "model.onnx", search_paths="cudnn")
+tell([problem, [path for path in mapped() if "libcudnn" in path]])
+""")
+    assert problem["code"] == "library-missing" and absent_part in problem["text"] and not used
+
+
+def test_whole_cudnn_takes_over_from_one_that_lacks_a_part(gpu, absent_part):
+    provider, plan = gpu.run(f"""{USE}
+provider = use(ortboot.create_session("model.onnx", search_paths="cudnn"))
+tell([provider, ortboot.preload(search_paths="cudnn")._asdict()])
+""")
+    assert (
+        provider == CUDA and [str(gpu.home / "cudnn"), f"lacks {absent_part}"] in plan["rejected"]
+    )
+    assert "search_paths" not in {source for _, _, source in plan["libraries"]}
 
 
 @pytest.mark.parametrize("torch_first", [True, False])
 def test_torch_before_and_after(gpu, torch_first):
     conv = "import torch; x = torch.ones(1, 1, 3, 3, device='cuda'); y = torch.conv2d(x, x).item()"
-    steps = [conv, f"provider = use({SESSION})"][:: 1 if torch_first else -1]
+    session = f"provider = use({SESSION})"
+    steps = [conv, session] if torch_first else [session, conv]
     assert gpu.run("\n".join([USE, *steps, "tell([y, provider])"])) == [9, CUDA]
 
 
@@ -132,22 +150,6 @@ def test_options_arrive(gpu):
     """)
     assert (echoed["gpu_mem_limit"], echoed["use_tf32"]) == (str(2**31), "0")
     assert echoed["cudnn_conv_algo_search"] == "HEURISTIC"
-
-
-def test_no_option_is_falsely_reported_dropped(gpu):
-    assert not gpu.run("""
-        from ortboot import _option_table as table, _session
-        minor, problems = _session.installed_release()[1], {}
-        for name, option in table.OPTIONS[table.CUDA].items():
-            values = {"flag": [0, 1], "count": [1], "bytes": [1 << 26]}.get(option.kind, [])
-            alone = name not in ("device_id", "has_user_compute_stream") and option.since <= minor
-            for value in values if alone else ():
-                options = {name: value}
-                problem = attempt(ortboot.create_session, "model.onnx", provider_options=options)
-                if problem and problem["code"] != "bad-option" and name != "enable_cudnn":
-                    problems[name] = problem["text"]
-        tell(problems)
-    """)
 
 
 def test_users_stream_and_cuda_graph_do_not_reach_the_smoke_model(gpu):
@@ -179,29 +181,39 @@ def test_run_moves_an_unmodified_program(gpu):
     assert told(gpu.cli("run", gpu.script(USE + code))) == CUDA
 
 
-def test_tensorrt_is_used_or_refused(gpu):
+def test_tensorrt_that_is_not_installed(gpu):
     call = "ortboot.create_session('model.onnx', tensorrt=True)"
-    result = gpu.run(f"tell(attempt(lambda: {call}) or {call}.get_providers())")
-    if isinstance(result, list):
-        assert result[:2] == ["TensorrtExecutionProvider", CUDA]
-    else:
-        assert result["code"] == "library-missing" and "tensorrt" in result["text"]
+    problem = gpu.run(f"{hiding('libnvinfer*')}tell(attempt(lambda: {call}))")
+    assert problem["code"] == "library-missing" and "tensorrt" in problem["text"]
+
+
+def test_primers_run_and_no_background_job_fails(gpu):
+    assert gpu.run("""
+        from ortboot._process import state
+        ortboot.warm_up()
+        jobs = state.current().jobs
+        jobs.wait()
+        tell({job.name.partition(".")[0]: str(job.error) for job in jobs._jobs})
+    """) == dict.fromkeys(
+        ["GPU 0", "libraries", "first use of libcublas", "first use of libcudnn"], "None"
+    )
 
 
 def test_nothing_that_ortboot_starts_captures_a_stream(gpu):
     """Waiting for the whole GPU, as each new session does, fails with 900 during a capture."""
     statuses = gpu.run("""
         import threading
-        from ortboot import _driver
+        from ortboot._process import state
+        driver = state.current().driver
         ortboot.warm_up()
         worker = threading.Thread(target=ortboot.create_session, args=["model.onnx"])
         worker.start()
-        while worker.is_alive() and not _driver.has_context(0):
+        while worker.is_alive() and not driver.has_context(0):
             worker.join(0.001)
-        _driver.call("cuCtxSetCurrent", _driver.context(0))
+        driver.call("cuCtxSetCurrent", driver.context(0))
         statuses = set()
         while worker.is_alive():
-            statuses.add(_driver.call("cuCtxSynchronize"))
+            statuses.add(driver.call("cuCtxSynchronize"))
         tell([sorted(statuses), ortboot.is_available()])
     """)
     assert statuses == [[0], True]

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -50,6 +51,19 @@ def install(*arguments):
     # Workers that miss uv's cache together would each leave a copy of the wheel in it.
     with lock("uv"):
         call(uv(), "pip", "install", *arguments)
+
+
+def installed(package):
+    """Its folder in the environment that runs the tests, or None."""
+    spec = importlib.util.find_spec(package)
+    return spec and Path(spec.origin).parent
+
+
+def measure_coverage_in(site):
+    """Under `coverage run`, have every process of another environment measured too."""
+    if "COVERAGE_PROCESS_CONFIG" in os.environ:
+        (site / "coverage").symlink_to(installed("coverage"))
+        (site / "coverage.pth").write_text("import coverage; coverage.process_startup()\n")
 
 
 def python(version):

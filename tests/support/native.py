@@ -8,7 +8,7 @@ import struct
 import tempfile
 from pathlib import Path
 
-from ortboot import _catalog
+from ortboot._facts import libraries
 
 from . import machine
 
@@ -26,14 +26,14 @@ def scratch():
 
 def function(name):
     """The function that the stand-in of that name exports."""
-    return _catalog.split(name).stem.replace("-", "_") + "_works"
+    return libraries.split(name).stem.replace("-", "_") + "_works"
 
 
 @functools.lru_cache(maxsize=None)
 def _compile(name, needs, source, flags):
     folder = Path(tempfile.mkdtemp(dir=scratch()))
     system = "windows" if name.endswith(".dll") else "linux"
-    calls = [function(need) for need in needs if need not in _catalog.DRIVER_NAMES.values()]
+    calls = [function(need) for need in needs if need not in libraries.DRIVER_NAMES.values()]
     text = "".join(f"int {call}(void);\n" for call in calls)
     text += (
         f"int {function(name)}(void) {{ return {'+'.join([*(f'{c}()' for c in calls), '1'])}; }}"
@@ -61,14 +61,15 @@ def driver(folder, unsupported=(), system="linux"):
     """`unsupported` names functions that only have to exist."""
     extra = (f"int {name}() {{ return 801; }}" for name in unsupported if name not in DRIVER_SOURCE)
     source = "\n".join([DRIVER_SOURCE, *extra])
-    return library(folder, _catalog.DRIVER_NAMES[system], source=source)
+    return library(folder, libraries.DRIVER_NAMES[system], source=source)
 
 
 def fatbin(*targets):
     """A fat binary's headers. A target is 86, "90a", "100f", or "+80" for PTX."""
     entries = b""
     for target in map(str, targets):
-        kind, flags = 2 - target.startswith("+"), {"a": 1 << 20, "f": 1 << 21}.get(target[-1], 0)
+        kind = 1 if target.startswith("+") else 2
+        flags = {"a": 1 << 20, "f": 1 << 21}.get(target[-1], 0)
         header = struct.pack("<H2xIQ12xI8xQ16x", kind, 64, 8, int(target.strip("+af")), flags)
         entries += header + b"payload!"
     return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
@@ -77,6 +78,10 @@ def fatbin(*targets):
 def gpu_code(*targets, section=".nv_fatbin"):
     data = ",".join(map(str, fatbin(*targets)))
     return f'__attribute__((section("{section}"), used)) const unsigned char code[] = {{{data}}};'
+
+
+def cudnn_major(cuda):
+    return 8 if cuda < 12 else 9
 
 
 def names(cuda=12, system="linux"):
@@ -90,35 +95,37 @@ def names(cuda=12, system="linux"):
     every = {stem: versions.get(stem, {}).get(cuda, cuda) for stem in ("cudart", "nvrtc")}
     every.update(cublas=cuda, cublasLt=cuda, curand=10, cufft=max(cuda - 1, 10))
     every["nvrtc-builtins"] = builtins
-    return {stem: _catalog.file_name(system, stem, version) for stem, version in every.items()}
+    return {stem: libraries.file_name(system, stem, version) for stem, version in every.items()}
 
 
 def cuda(folder_of, major=12, system="linux"):
     """Write every library but cuDNN. `folder_of` maps a wheel's component to a folder."""
     files = names(major, system)
     for stem, name in files.items():
-        family = _catalog.family_of(name)
+        family = libraries.family_of(name)
         component = {"cudart": "cuda_runtime", "nvrtc": "cuda_nvrtc"}.get(family, family)
         library(folder_of(component), name, [files["cublasLt"]] if stem == "cublas" else [])
 
 
 def cudnn(folder, cuda=12, release=None, system="linux", only=(), targets=("+50",)):
     """Write a cuDNN whose parts link each other, and show their release, as the real ones do."""
-    release = release or CUDNN_RELEASES[8 if cuda < 12 else 9]
+    release = release or CUDNN_RELEASES[cudnn_major(cuda)]
     major = release[0]
-    parts = _catalog.CUDNN_PARTS[major] + _catalog.CUDNN_TRAINING_PARTS.get(major, ())
+    parts = libraries.CUDNN_PARTS[major] + libraries.CUDNN_TRAINING_PARTS.get(major, ())
     base, kernels = ("graph", "ops") if major == 9 else ("ops_infer", "ops_infer")
     for part in only or (*parts, ""):
         stem = f"cudnn_{part}".rstrip("_")
-        needs = [base] * (part not in (base, "")) + ["ops"] * (part in ("cnn", "adv"))
+        needs = [] if part in (base, "") else [base]
+        if part in ("cnn", "adv"):
+            needs.append("ops")
         source = gpu_code(*targets) if part == kernels and system == "linux" else ""
-        if stem in _catalog.CUDNN_TELLTALES:
+        if stem in libraries.CUDNN_TELLTALES:
             source += f'const char blas[] = "{names(cuda, system)["cublasLt"]}";'
-        if stem in _catalog.CUDNN_RELEASE_SYMBOLS:
+        if stem in libraries.CUDNN_RELEASE_SYMBOLS:
             data = ",".join(map(str, reversed(release)))
-            source += f"unsigned char {_catalog.CUDNN_RELEASE_SYMBOLS[stem]}[] = {{{data}}};"
-        needed = [_catalog.file_name(system, f"cudnn_{need}", major) for need in needs]
-        library(folder, _catalog.file_name(system, stem, major), needed, source)
+            source += f"unsigned char {libraries.CUDNN_RELEASE_SYMBOLS[stem]}[] = {{{data}}};"
+        needed = [libraries.file_name(system, f"cudnn_{need}", major) for need in needs]
+        library(folder, libraries.file_name(system, stem, major), needed, source)
 
 
 def toolkit(folder, major=12, system="linux"):

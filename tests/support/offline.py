@@ -7,7 +7,7 @@ import struct
 import sys
 
 SIOCSIFFLAGS, UP_AND_RUNNING = 0x8914, 0x41
-AS_ROOT = ["--map-root-user"] * (os.geteuid() != 0)
+AS_ROOT = [] if os.geteuid() == 0 else ["--map-root-user"]
 WRAPPER = ("unshare", *AS_ROOT, "--net", sys.executable, __file__)
 
 if __name__ == "__main__":

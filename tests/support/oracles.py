@@ -8,6 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from ortboot import _binary
+from ortboot._binary import fatbin
 
 seeded = settings(derandomize=True, max_examples=400, deadline=None, database=None)
 
@@ -24,7 +25,7 @@ def check_elf(path):
         assert ours.soname == "".join(getattr(tag, "soname", "") for tag in tags)
         paths = (getattr(tag, "rpath", "") or getattr(tag, "runpath", "") for tag in tags)
         assert ":".join(ours.search_path) == ":".join(filter(None, paths))
-        assert ours.machine == elf["e_machine"][3:].lower()
+        assert ours.processor == elf["e_machine"][3:].lower()
         for span, name in ((ours.strings, ".rodata"), (ours.gpu_code, ".nv_fatbin")):
             section = elf.get_section_by_name(name)
             assert span == ((section["sh_offset"], section["sh_size"]) if section else (0, 0))
@@ -37,7 +38,7 @@ def check_pe(path):
         for names, directory in ((ours.needed, "IMPORT"), (ours.delayed, "DELAY_IMPORT")):
             entries = getattr(pe, f"DIRECTORY_ENTRY_{directory}", ())
             assert names == tuple(entry.dll.decode() for entry in entries)
-        assert ours.machine == {0x8664: "x86_64", 0xAA64: "aarch64"}[pe.FILE_HEADER.Machine]
+        assert ours.processor == {0x8664: "x86_64", 0xAA64: "aarch64"}[pe.FILE_HEADER.Machine]
 
 
 def mapped_size(path):
@@ -46,7 +47,7 @@ def mapped_size(path):
 
 
 def check_damaged(path, data):
-    """Overwrite some bytes. The readers may answer or refuse, and must do so in little memory."""
+    """Overwrite some bytes. No exception but BinaryError may follow, and little use of memory."""
     content = bytearray(path.read_bytes())
     places = st.integers(0, 700) | st.integers(0, len(content) - 1)
     patches = st.binary(min_size=1, max_size=8) | st.sampled_from([b"\xff" * 8, b"\0" * 8])
@@ -55,7 +56,7 @@ def check_damaged(path, data):
     path.write_bytes(content)
     tracemalloc.start()
     try:
-        list(_binary.gpu_code(str(path)))
+        list(fatbin.gpu_code(str(path)))
     except _binary.BinaryError as refusal:
         assert str(refusal).split()[0] in ("is", "has")
     finally:

@@ -1,7 +1,8 @@
 """Takes the place of onnxruntime.capi._pybind_state, to make the CPU wheel act as a GPU wheel.
 
 ONNX Runtime's own Python layer, with its fallbacks, stays real, and so does the loading of the
-provider. The arithmetic is done on the CPU. FAKE_ORT names a way to misbehave.
+provider. The arithmetic is done on the CPU. FAKE_ORT names a way to misbehave. For
+options, placement and error text, use stub_cuda.py, where those are real too.
 """
 
 import ctypes as _ctypes
@@ -28,7 +29,7 @@ def _path(provider):
 
 
 def _add_unless_against_cpu(options, key, value):
-    if key != "session.disable_cpu_ep_fallback":
+    if key != "session.disable_cpu_ep_fallback" or _fault() == "nodes-on-cpu":
         _add_entry(options, key, value)
 
 
@@ -41,13 +42,9 @@ def _starts(provider):
     status = _ctypes.CDLL("libcuda.so.1").cuInit(0)
     if status:
         raise RuntimeError(f"CUDA failure {status}: from the stand-in")
-    if _fault() == "capture-twice" and len(requests) <= 2:
-        raise RuntimeError("CUDA failure 900: operation not permitted when stream is capturing")
     if _fault() == "capture" and running:
         print("[E:onnxruntime:Default] CUDA failure 900", file=_sys.stderr)
         return False
-    if _fault().startswith("raise:"):
-        raise RuntimeError(_fault()[6:])
     if _fault() == f"drop-{_FILES[provider]}":
         print("[E:onnxruntime:Default] the stand-in's reason", file=_sys.stderr)
         return False
@@ -77,7 +74,7 @@ class InferenceSession:
         if _fault() == "forget-options":
             for given in self._gpu.values():
                 given.update(device_id="0", gpu_mem_limit=str(2**64 - 1))
-        self._cpu.initialize_session(["CPUExecutionProvider"], [{}], *more)
+        self._cpu.initialize_session([], [], *more)
 
     def get_providers(self):
         return [*self._gpu, "CPUExecutionProvider"]
@@ -90,8 +87,6 @@ class InferenceSession:
         if fault == "abort":
             print("Could not load library libcudnn_cnn_infer.so.8", file=_sys.stderr, flush=True)
             _os.abort()
-        if fault == "fail-in-run":
-            raise _real.EPFail("CUDNN_FE failure 7: GRAPH_EXECUTION_FAILED")
         running.append(self)
         _time.sleep({"hang": 600, "capture": 0.2}.get(fault, 0))
         running.pop()

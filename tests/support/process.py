@@ -30,7 +30,7 @@ class Environment:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
         self.env.pop("container", None)
         self.env["ORT_DISABLE_TELEMETRY"] = "1"
-        shutil.copy(REPO / "ortboot" / "smoke.onnx", self.home / "model.onnx")
+        shutil.copy(REPO / "ortboot" / "_ort" / "smoke.onnx", self.home / "model.onnx")
 
     def command(self, *words, **env):
         return subprocess.run(

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from onnx import TensorProto, helper
 
-from ortboot import _smoke
+from ortboot._ort import smoke
+
+FILES = {True: smoke.WITH_CONV, False: smoke.WITHOUT_CONV}
 
 
 def build(conv):
@@ -16,11 +18,11 @@ def build(conv):
         helper.make_node("MatMul", ["c" if conv else "x", "m"], ["p"]),
         helper.make_node("Abs", ["p"], ["y"]),
     ]
-    inputs = [value(name, shape) for name, shape in _smoke.SHAPES.items() if conv or name != "w"]
-    graph = helper.make_graph(nodes, "ortboot-smoke", inputs, [value("y", _smoke.SHAPES["x"])])
+    inputs = [value(name, shape) for name, shape in smoke.SHAPES.items() if conv or name != "w"]
+    graph = helper.make_graph(nodes, "ortboot-smoke", inputs, [value("y", smoke.SHAPES["x"])])
     return helper.make_model(graph, ir_version=6, opset_imports=[helper.make_opsetid("", 11)])
 
 
 if __name__ == "__main__":
-    for conv, name in _smoke.MODELS.items():
-        Path(_smoke.__file__).with_name(name).write_bytes(build(conv).SerializeToString())
+    for conv, name in FILES.items():
+        Path(smoke.__file__).with_name(name).write_bytes(build(conv).SerializeToString())

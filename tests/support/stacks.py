@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from . import machine, native
-from .process import Environment
+from .process import Environment, codes
 
 HIDE = Path(__file__).with_name("no-system-cuda")
 # The releases that torch 2.6 pins.
@@ -55,7 +55,7 @@ class Stack(Environment):
         super().__init__(home, Path(home, "venv", "bin", "python"))
         self.env["PATH"] = f"{Path(machine.uv()).parent}:{self.env['PATH']}"
         self.site = Path(home, "venv", "lib", f"python{python}", "site-packages")
-        seed = ["--seed"] * pip
+        seed = ["--seed"] if pip else []
         machine.call(machine.uv(), "venv", *seed, "-p", machine.python(python), Path(home, "venv"))
         self._pip = pip
         self.install(f"{wheel()}[{extra}]" if extra else wheel(), *requirements)
@@ -94,3 +94,16 @@ class Stack(Environment):
         native.driver(self.home / "driver", sorted(wanted | LOOKED_UP))
         self.env["LD_LIBRARY_PATH"] = str(self.home / "driver")
         return self
+
+
+def paste_fixes(stack, code):
+    """Run the indented lines under each "Fix:" of the doctor's screen, as they stand."""
+    screen = stack.cli("doctor").stdout
+    assert f"\n[{code}]" in screen, screen
+    blocks = [block.partition("\n\n")[0] for block in screen.split("\nFix:\n")[1:]]
+    commands = [line.strip() for block in blocks for line in block.splitlines()]
+    for command in commands:
+        done = stack.command("bash", "-c", command)
+        assert done.returncode == 0, f"{command}\n{done.stderr}"
+    assert codes(stack.doctor()) == ["driver-missing"], commands
+    return commands

@@ -1,19 +1,14 @@
 """A made-up Linux machine: a virtual environment, a system tree and stand-in libraries."""
 
-import importlib.util
 import sys
 import venv
 from pathlib import Path
 
 from . import machine, native
+from .machine import installed
 from .process import Environment
 
 BORROWED = ("numpy", "packaging", "importlib_metadata", "zipp")
-
-
-def installed(package):
-    spec = importlib.util.find_spec(package)
-    return spec and Path(spec.origin).parent
 
 
 class World(Environment):
@@ -26,7 +21,8 @@ class World(Environment):
         for folder in filter(None, map(installed, BORROWED)):
             (self.site / folder.name).symlink_to(folder)
         (self.site / "ortboot").symlink_to(machine.REPO / "ortboot")
-        hook = f"import ortboot._host as host; host.ROOT = {str(self.root)!a}\n"
+        machine.measure_coverage_in(self.site)
+        hook = f"import ortboot._machine.host as host; host.ROOT = {str(self.root)!a}\n"
         (self.site / "root.pth").write_text(hook)
         self.env["FAKE_LOG"] = str(self.home / "driver.log")
 
@@ -75,7 +71,8 @@ class World(Environment):
             self.write(init, "\n".join(rows))
         files = native.names(cuda)
         needs = [files[stem] for stem in ("cublasLt", "cublas", "curand", "cudart")]
-        needs += [f"libcudnn.so.{8 if cuda < 12 else 9}"] * cudnn
+        if cudnn:
+            needs.append(f"libcudnn.so.{native.cudnn_major(cuda)}")
         name = "libonnxruntime_providers_cuda.so"
         native.library(self.capi, name, needs, native.gpu_code(*targets), flags)
         return self
@@ -105,7 +102,7 @@ class World(Environment):
         return self
 
     def driver_calls(self):
-        """(process id, call, argument) for each start of the driver and each context."""
+        """(process id, call, argument) for each call that a stand-in has logged."""
         log = self.home / "driver.log"
         rows = [row.split() for row in log.read_text().splitlines()] if log.exists() else []
         return [(int(pid), call, int(argument)) for pid, call, argument in rows]

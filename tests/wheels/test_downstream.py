@@ -5,8 +5,7 @@ import json
 import pytest
 from support import machine, ocr, offline
 from support.process import codes
-from support.stacks import Stack
-from test_fixes import paste_fixes
+from support.stacks import Stack, paste_fixes
 
 pytestmark = pytest.mark.wheels
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -46,8 +45,8 @@ def test_frozen_app_holds_the_smoke_model_and_the_libraries(home):
     (home / "app.py").write_text(
         "import json, ortboot\n"
         "libraries = ortboot.preload().libraries\n"
-        "from ortboot import _doctor\n"
-        "print(json.dumps([libraries, _doctor.examine(None, 0, fallback=True).to_dict()]))\n"
+        "from ortboot._api.diagnose import make_report\n"
+        "print(json.dumps([libraries, make_report(None, 0, try_cpu=True).to_dict()]))\n"
     )
     planned = set(stack.preload())
     built = stack.command(stack.python, "-m", "PyInstaller", "app.py", XDG_CACHE_HOME=home)

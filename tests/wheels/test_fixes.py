@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 from support import machine, stacks
-from support.process import Environment, codes
-from support.stacks import Stack
+from support.process import Environment
+from support.stacks import Stack, paste_fixes
 
 pytestmark = pytest.mark.wheels
 
@@ -42,19 +42,6 @@ def numpy_2_with_an_old_runtime(home, pip):
     stack = Stack.of(home, "1.16.3", pip=pip)
     stack.install("numpy>=2")
     return stack, "ort-incompatible"
-
-
-def paste_fixes(stack, code):
-    """Run the indented lines under each "Fix:" of the doctor's screen, as they stand."""
-    screen = stack.cli("doctor").stdout
-    assert f"\n[{code}]" in screen, screen
-    blocks = [block.partition("\n\n")[0] for block in screen.split("\nFix:\n")[1:]]
-    commands = [line.strip() for block in blocks for line in block.splitlines()]
-    for command in commands:
-        done = stack.command("bash", "-c", command)
-        assert done.returncode == 0, f"{command}\n{done.stderr}"
-    assert codes(stack.doctor()) == ["driver-missing"], commands
-    return commands
 
 
 # pip downloads everything anew, so it gets only the cases that need little.

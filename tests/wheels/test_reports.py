@@ -9,6 +9,8 @@ from support.process import codes
 from support.stacks import PROVIDER_LOADS, Stack
 
 from ortboot import _binary
+from ortboot._binary import fatbin
+from ortboot._facts import builds
 
 pytestmark = pytest.mark.wheels
 SESSION = "ortboot.create_session('model.onnx')"
@@ -60,7 +62,8 @@ def test_report_4_pairs_on_1_6(home):
     stack = Stack(home, "onnxruntime==1.6.0", python="3.8")
     plain, ours, sent = stack.run("""
         import onnxruntime
-        from ortboot import _ort, _request, _session
+        from ortboot._machine.ort_install import installed_release
+        from ortboot._ort import request as requests, sessions
         providers = [("CUDAExecutionProvider", {"device_id": 0,
             "arena_extend_strategy": "kNextPowerOfTwo", "gpu_mem_limit": 2 * 1024**3,
             "cudnn_conv_algo_search": "EXHAUSTIVE", "do_copy_in_default_stream": True}),
@@ -69,10 +72,10 @@ def test_report_4_pairs_on_1_6(home):
             onnxruntime.InferenceSession("model.onnx", providers=providers)
         except TypeError as cause:
             plain = str(cause)
-        collected = _request.collect(providers, None)
-        request = _request.build(collected, None, False, _session.installed_release())
+        given = requests.collect(providers, None)
+        request = requests.build(given, None, False, installed_release())
         try:
-            _ort.construct(onnxruntime, "model.onnx", None, request.providers)
+            sessions.construct(onnxruntime, "model.onnx", None, request.providers)
         except Exception as cause:
             tell([plain, f"{type(cause).__name__}: {cause}", request.providers])
     """)
@@ -165,30 +168,34 @@ def test_aarch64_wheels_are_read(home):
     stack.install(*platform, "onnxruntime-gpu==1.32.0", "nvidia-cuda-runtime==13.*")
     provider = stack.site / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
     oracles.check_elf(provider)
-    assert _binary.read(str(provider)).machine == "aarch64" and any(_binary.gpu_code(str(provider)))
+    assert _binary.read(str(provider)).processor == "aarch64"
+    assert set(fatbin.gpu_code(str(provider))) == set(builds.BUILDS[0].gpu_code("linux", "aarch64"))
     code = "tell(ortboot.resolve().rejected)"
     assert "is for another processor" in str(stack.run(code))
-    as_arm = "from ortboot import _host; h = _host.current()._replace(machine='aarch64')"
-    code = f"{as_arm}; _host.current = lambda: h; tell(ortboot.resolve().libraries)"
+    code = """
+        from ortboot._process import state
+        as_arm = state.current().host()._replace(processor="aarch64")
+        state.current().host = lambda: as_arm
+        tell(ortboot.resolve().libraries)
+    """
     assert [name for name, _, _ in stack.run(code)] == ["libcudart.so.13"]
 
 
-@pytest.mark.parametrize(
-    "extra, python, release",
-    [
-        ("cu11", "3.13", None),
-        ("cu12", "3.14", "1.26"),
-        ("cu13", "3.10", None),
-    ],
-)
-def test_extra_resolves_or_fails(home, extra, python, release):
+def resolve_extra(home, extra, python):
     command = [machine.uv(), "pip", "compile", "-", "--python-version", python]
     wanted = f"{stacks.wheel()}[{extra}]"
-    done = subprocess.run(command, input=wanted, capture_output=True, text=True, cwd=home)
-    if release:
-        assert f"onnxruntime-gpu=={release}" in done.stdout and "nvidia-cublas" in done.stdout
-    else:
-        assert done.returncode and "onnxruntime-gpu" in done.stderr
+    return subprocess.run(command, input=wanted, capture_output=True, text=True, cwd=home)
+
+
+def test_extra_resolves(home):
+    done = resolve_extra(home, "cu12", "3.14")
+    assert "onnxruntime-gpu==1.26" in done.stdout and "nvidia-cublas" in done.stdout
+
+
+@pytest.mark.parametrize("extra, python", [("cu11", "3.13"), ("cu13", "3.10")])
+def test_extra_fails_where_there_is_no_wheel(home, extra, python):
+    done = resolve_extra(home, extra, python)
+    assert done.returncode and "onnxruntime-gpu" in done.stderr
 
 
 def test_git_url_on_the_newest_python(home):

@@ -4,7 +4,7 @@ import pytest
 from support import oracles, stacks
 from support.process import codes
 
-from ortboot import _binary
+from ortboot._binary import fatbin
 
 pytestmark = pytest.mark.wine
 TRY_PROVIDER = """
@@ -25,7 +25,7 @@ def check_loading(windows):
     versions = {row["name"].partition("64")[0]: row["version"] for row in report["libraries"]}
     assert versions["cudnn"], "cuDNN answers only if it finds its parts"
     provider = windows.site / "onnxruntime/capi/onnxruntime_providers_cuda.dll"
-    assert "sm_75" in map(str, _binary.gpu_code(str(provider)))
+    assert "sm_75" in map(str, fatbin.gpu_code(str(provider)))
     for path in (provider, *windows.site.glob("nvidia/cudnn/bin/*.dll")):
         oracles.check_pe(path)
 

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from support import machine, native, oracles
 from support.wine import spelt
 
-from ortboot import _binary, _msvc
-from ortboot._host import Host
-from ortboot._runtime import Runtime
+from ortboot import _binary
+from ortboot._binary import fatbin
+from ortboot._machine.host import Host
+from ortboot._machine.ort_install import OrtInstall
+from ortboot._plan import msvc
 
 pytestmark = pytest.mark.wine
 PROVIDER = "site/onnxruntime/capi/onnxruntime_providers_cuda.dll"
@@ -121,10 +123,10 @@ def test_error_127_names_the_function_and_the_dll(working):
     folder = working.site / "nvidia/cudnn/bin"
     shutil.copy(native.library(working.home, "other.dll"), folder / "cudnn_graph64_9.dll")
     path = spelt(folder / "cudnn_ops64_9.dll")
-    text = working.run(
-        f"from ortboot._loader._windows import culprit; tell(str(culprit({path!r}, '')))"
+    code, text = working.run(
+        f"from ortboot._cuda.loader import Loader; tell(Loader().culprit({path!r})[:2])"
     )
-    assert "[library-mismatch]" in text and "cudnn_graph64_9.dll lacks cudnn_graph_works" in text
+    assert code == "library-mismatch" and "cudnn_graph64_9.dll lacks cudnn_graph_works" in text
 
 
 @pytest.mark.parametrize("reason", ["is truncated", "is for another processor"])
@@ -169,10 +171,10 @@ def test_delay_imports_and_gpu_code_agree_with_pefile(windows):
     path.write_bytes(data[:end] + bytes(32) + data[end + 32 :])
     oracles.check_pe(path)
     assert _binary.read(str(path)).delayed == ("cufft64_11.dll",)
-    assert [*map(str, _binary.gpu_code(str(path)))] == ["sm_75", "compute_120"]
+    assert [*map(str, fatbin.gpu_code(str(path)))] == ["sm_75", "compute_120"]
 
 
-def test_damage_is_refused_or_harmless(windows):
+def test_damage_raises_nothing_else_and_takes_little_memory(windows):
     @oracles.seeded
     @given(st.data())
     def check(data):
@@ -183,10 +185,10 @@ def test_damage_is_refused_or_harmless(windows):
 
 
 @pytest.mark.parametrize(
-    "version, words",
-    [(None, "it was not found"), ("14,29,30133", "is 14.29.30133"), ("14,44,1", "")],
+    "version, endings",
+    [(None, ["it was not found."]), ("14,29,30133", ["is 14.29.30133."]), ("14,44,1", [])],
 )
-def test_visual_cpp_runtime(windows, version, words):
+def test_visual_cpp_runtime(windows, version, endings):
     """Wine always has a runtime of its own, so the check is given a made-up tree."""
     home = windows.home
     provider = native.library(home / "capi", "provider.dll", ["MSVCP140.dll"])
@@ -198,8 +200,8 @@ def test_visual_cpp_runtime(windows, version, words):
         machine.call("x86_64-w64-mingw32-windres", "v.rc", "v.o", cwd=home)
         native.library(home / "System32", "msvcp140.dll", flags=[str(home / "v.o")])
     host = Host("windows", "x86_64", {"SYSTEMROOT": str(home)})
-    problem = _msvc.check(Runtime(provider=str(provider)), host)
-    if words:
-        assert problem.code == "ort-incompatible" and words in problem.message and problem.fix
-    else:
-        assert problem is None
+    problems = list(msvc.problems(OrtInstall(provider=str(provider)), host))
+    assert len(problems) == len(endings)
+    for problem, ending in zip(problems, endings):
+        assert problem.code == "ort-incompatible" and problem.summary.endswith(ending)
+        assert problem.steps == (msvc.INSTALL,)

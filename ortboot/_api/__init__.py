@@ -1,0 +1,1 @@
+"""The public functions: check the arguments, ask the process, explain a failure."""

@@ -1,0 +1,43 @@
+"""`ortboot env`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from ortboot._api.explain import errors_for
+from ortboot._cli import common
+from ortboot._fixes import shell
+from ortboot._machine.host import path_entries
+from ortboot._plan.resolution import LibraryRequest
+from ortboot._plan.search import Search
+from ortboot._problem import SetVariable
+from ortboot._process import libraries, state
+
+HELP = "print the library path, for programs that are not Python"
+
+
+def set_up(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--export", action="store_true", help="print a command that sets it")
+    parser.add_argument("--tensorrt", action="store_true", help="include TensorRT")
+    parser.set_defaults(command=main)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    resolution = libraries.resolve(state.current(), LibraryRequest(tensorrt=arguments.tensorrt))
+    if resolution.problems:
+        raise errors_for(resolution.problems)[0]
+    host = resolution.host
+    variable = "PATH" if host.system == "windows" else "LD_LIBRARY_PATH"
+
+    # In search order, so that the loader makes the same choices.
+    used = [os.path.dirname(file.path) for file in resolution.files]
+    searched = [folder.path for folder in Search(host, resolution.ort, ()).folders()]
+    entries = [path for path in searched if path in used] + used + path_entries(host.env, variable)
+    value = os.pathsep.join(dict.fromkeys(entry for entry in entries if entry))
+
+    if arguments.export:
+        print(shell.command(SetVariable(variable, value), shell.shell_of(host)), flush=True)
+    else:
+        print(value, flush=True)
+    return common.SUCCESS

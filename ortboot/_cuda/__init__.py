@@ -1,0 +1,1 @@
+"""Calls into the loader, the driver and NVIDIA's libraries, through ctypes."""

@@ -1,0 +1,165 @@
+"""Running every check and noting what it shows. Any step may crash, so this is for a child."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import platform
+import sys
+from typing import Any, Callable, Iterable, NamedTuple
+
+from ortboot._cuda.versions import version_of
+from ortboot._doctor.findings import (
+    DriverFacts,
+    Facts,
+    Findings,
+    GpuFacts,
+    LibraryFacts,
+    OrtFacts,
+    PythonFacts,
+    RejectedCopy,
+    SearchedFolder,
+)
+from ortboot._facts.libraries import DRIVER_NAMES
+from ortboot._facts.providers import CPU, CUDA
+from ortboot._machine.loader_path import driver_release
+from ortboot._ort import placement, smoke
+from ortboot._plan.resolution import LibraryRequest, Resolution
+from ortboot._plan.search import Search
+from ortboot._problem import Failure, Problem, is_waived, waiver_note
+from ortboot._process import checks, child, libraries, sessions, state
+from ortboot._process.checks import Check, Examination
+
+
+class Question(NamedTuple):
+    device_id: int
+    model: str | None  # a path
+    try_cpu: bool  # if the GPU fails
+    search_paths: tuple[str, ...] = ()
+
+
+def nothing_yet(question: Question) -> Findings:
+    python = PythonFacts(platform.python_version(), sys.executable)
+    return Findings(Facts(python, question.device_id))
+
+
+def examine(question: Question, send: child.Send[Findings]) -> Findings:
+    send(checks.FILES.doing, nothing_yet(question))
+    process = state.current()
+    process.settle()
+    resolution = libraries.resolve(process, LibraryRequest(question.search_paths))
+    return _Doctor(Examination(process, resolution, question.device_id), question, send).run()
+
+
+class _Doctor:
+    def __init__(self, exam: Examination, question: Question, send: child.Send[Findings]) -> None:
+        self._exam, self._question, self._send = exam, question, send
+        self._facts = _with_installation(nothing_yet(question).facts, exam.resolution)
+        self._problems = list(exam.resolution.problems)
+
+    def run(self) -> Findings:
+        # The machine is described first, so that a crash in ONNX Runtime does not lose it.
+        self._attempt("starting the driver", self._describe_machine)
+        for check in checks.ALL:
+            if not (check.only_if_sound and self._problems):
+                self._check(check)
+        if self._question.try_cpu and self._facts.smoke != "gpu":
+            self._attempt("running the smoke model on the CPU", self._run_smoke_model_on_cpu)
+        self._attempt("loading the model", self._place_model)
+        return self._findings()
+
+    def _check(self, check: Check) -> None:
+        if check is checks.SMOKE_MODEL:
+            self._note(smoke="failed")  # unless it gets to the end
+        self._attempt(check.doing, lambda: self._add(check.run(self._exam)))
+        if check is checks.LOAD:
+            self._attempt("asking the libraries for their versions", self._describe_libraries)
+        elif check is checks.CONTEXT:
+            self._attempt("asking for the GPUs' free memory", self._describe_memory)
+        elif check is checks.SMOKE_MODEL and not self._problems:
+            self._note(smoke="gpu")
+
+    def _attempt(self, doing: str, step: Callable[[], None]) -> None:
+        self._send(doing, self._findings())
+        try:
+            step()
+        except Failure as failure:
+            self._add([self._exam.with_free_memory(failure.problem)])
+
+    def _add(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            if is_waived(problem, os.environ):
+                self._add_notes([waiver_note(problem)])
+            elif problem not in self._problems:
+                self._problems.append(problem)
+
+    def _add_notes(self, notes: Iterable[str]) -> None:
+        self._note(notes=tuple(dict.fromkeys([*self._facts.notes, *notes])))
+
+    def _note(self, **facts: Any) -> None:
+        self._facts = dataclasses.replace(self._facts, **facts)
+
+    def _findings(self) -> Findings:
+        return Findings(self._facts, tuple(self._problems), self._exam.target)
+
+    def _describe_machine(self) -> None:
+        if self._exam.target.system not in DRIVER_NAMES:
+            return
+        driver = self._exam.process.driver
+        info = driver.info()
+        cuda = "{}.{}".format(*info.cuda) if info.cuda else None
+        self._note(driver=DriverFacts(driver_release(info.path), cuda, info.path))
+        self._note(gpus=tuple(GpuFacts(gpu.id, gpu.name, gpu.capability) for gpu in driver.start()))
+
+    def _describe_memory(self) -> None:
+        gpus = []
+        for gpu in self._facts.gpus:
+            free, total = self._exam.process.driver.memory(gpu.id) or (None, None)
+            gpus.append(dataclasses.replace(gpu, free_memory=free, total_memory=total))
+        self._note(gpus=tuple(gpus))
+
+    def _describe_libraries(self) -> None:
+        plan = self._exam.resolution.plan
+        self._add_notes(plan.notes)
+        if any("cudnn" in problem.culprits for problem in self._problems):
+            return  # a call into a faulty cuDNN can abort the process
+        versions = {name: version_of(name, path) for name, path, _ in plan.libraries}
+        described = [
+            dataclasses.replace(library, version=versions.get(library.name))
+            for library in self._facts.libraries
+        ]
+        self._note(libraries=tuple(described))
+
+    def _run_smoke_model_on_cpu(self) -> None:
+        ort = self._exam.ort
+        if ort is not None:
+            self._exam.process.gate.alongside_others(lambda: smoke.run_on_cpu(ort))
+            self._note(smoke="cpu")
+
+    def _place_model(self) -> None:
+        """With no working GPU, this only shows whether the model loads."""
+        ort, model = self._exam.ort, self._question.model
+        if ort is None or model is None:
+            return
+        on_gpu = self._facts.smoke == "gpu"
+        providers = {CUDA: {"device_id": str(self._exam.device_id)}} if on_gpu else {CPU: {}}
+        process = self._exam.process
+        nodes = sessions.build(process, model, lambda: placement.measure(ort, model, providers))
+        if on_gpu:
+            self._note(placement=nodes)
+
+
+def _with_installation(facts: Facts, resolution: Resolution) -> Facts:
+    ort, plan = resolution.ort, resolution.plan
+    sources: dict[str, str] = {}
+    if ort.provider:
+        for folder in Search(resolution.host, ort, resolution.request.search_paths).folders():
+            sources.setdefault(folder.path, folder.source)
+    return dataclasses.replace(
+        facts,
+        onnxruntime=OrtFacts(ort.version, ort.cuda or None, ort.folder) if ort.folder else None,
+        libraries=tuple(LibraryFacts(*library) for library in plan.libraries),
+        rejected=tuple(RejectedCopy(*rejection) for rejection in plan.rejected),
+        searched=tuple(SearchedFolder(path, source) for path, source in sources.items()),
+        notes=plan.notes,
+    )

@@ -1,0 +1,51 @@
+"""What `diagnose` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ortboot._doctor import text
+from ortboot._doctor.findings import Facts
+from ortboot._errors import OrtbootError
+from ortboot._version import __version__
+
+SCHEMA_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report(Facts):
+    """What the doctor found. Its attributes are the keys of `to_dict()`, with types."""
+
+    problems: tuple[OrtbootError, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether the smoke model ran on the GPU and there is no problem."""
+        return self.smoke == "gpu" and not self.problems
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON of `ortboot doctor --json`."""
+        facts = {
+            field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(Facts)
+        }
+        problems = [
+            {"code": problem.code, "message": problem.message, "fix": list(problem.fix)}
+            for problem in self.problems
+        ]
+        heading = {"schema_version": SCHEMA_VERSION, "ok": self.ok, "ortboot": __version__}
+        return {**heading, **facts, "problems": problems}
+
+    def __str__(self) -> str:
+        return text.render(self)
+
+    def __repr__(self) -> str:
+        return f"<Report ok={self.ok} problems={[problem.code for problem in self.problems]}>"
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if dataclasses.is_dataclass(type(value)):
+        return dataclasses.asdict(value)
+    return value

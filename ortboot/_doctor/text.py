@@ -1,0 +1,126 @@
+"""A report as one screen of text."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Callable, Iterator
+
+from ortboot._facts.libraries import family_of, major_of
+
+if TYPE_CHECKING:
+    from ortboot._doctor.findings import DriverFacts, GpuFacts, OrtFacts
+    from ortboot._doctor.report import Report
+    from ortboot._ort.placement import Placement
+
+    Paint = Callable[[str, str], str]
+
+RED, GREEN, BOLD, RESET = "\033[31m", "\033[32m", "\033[1m", "\033[0m"  # ECMA-48's SGR
+LABEL_WIDTH, VERSION_WIDTH = 14, 8
+GIB = 2**30
+
+
+def render(report: Report, verbose: bool = False, colour: bool = False) -> str:
+    def paint(style: str, text: str) -> str:
+        return f"{style}{text}{RESET}" if colour else text
+
+    lines = []
+    for label, rows in _sections(report, verbose):
+        for row in rows:
+            lines.append(f"{label:<{LABEL_WIDTH}}{row}".rstrip())
+            label = ""  # only the first row has it
+    return "\n".join([*lines, *_problems(report, paint), "", _verdict(report, paint)])
+
+
+def _sections(report: Report, verbose: bool) -> Iterator[tuple[str, list[str]]]:
+    yield "Python", [f"{report.python.version}  {report.python.path}"]
+    yield "ONNX Runtime", [_onnxruntime(report.onnxruntime)]
+    yield "Driver", [_driver(report.driver)]
+    for gpu in report.gpus:
+        yield f"GPU {gpu.id}", [_gpu(gpu)]
+    yield "Libraries", _libraries(report, verbose)
+    passed = {"gpu": f"passed on GPU {report.device_id}", "cpu": "passed on the CPU"}
+    yield "Smoke model", [passed.get(report.smoke, report.smoke)]
+    if report.placement:
+        yield "Model", _placement(report.placement)
+    yield "Notes", list(report.notes)
+    if verbose:
+        yield "Looked in", [f"{folder.path} ({folder.source})" for folder in report.searched]
+        yield "Turned down", [f"{copy.path} {copy.reason}" for copy in report.rejected]
+
+
+def _onnxruntime(ort: OrtFacts | None) -> str:
+    if ort is None:
+        return "not found"
+    build = f"for CUDA {ort.cuda}" if ort.cuda else "without CUDA"
+    return f"{ort.version} {build}  {ort.path}".lstrip()
+
+
+def _driver(driver: DriverFacts | None) -> str:
+    if driver is None:
+        return "not found"
+    release = f"{driver.version}, " if driver.version else ""
+    return f"{release}up to CUDA {driver.cuda or '?'}  {driver.path}"
+
+
+def _gpu(gpu: GpuFacts) -> str:
+    text = f"{gpu.name}, compute capability {gpu.compute_capability}"
+    if gpu.free_memory is not None and gpu.total_memory:
+        text += f", {gpu.free_memory / GIB:.1f} of {gpu.total_memory / GIB:.1f} GiB free"
+    return text
+
+
+def _libraries(report: Report, verbose: bool) -> list[str]:
+    shown, site = list(report.libraries), ""
+    if not verbose:
+        # Parts come from the folder of their family's last member, which stands for them.
+        by_family = {(family_of(each.name), major_of(each.name)): each for each in shown}
+        shown = list(by_family.values())
+        if report.onnxruntime:
+            site = os.path.dirname(report.onnxruntime.path) + os.sep
+
+    width = max((len(library.name) for library in shown), default=0)
+    rows = []
+    for library in shown:
+        folder, version = os.path.dirname(library.path), library.version or "-"
+        if folder.startswith(site):
+            folder = folder[len(site) :]
+        rows.append(
+            f"{library.name:<{width}}  {version:<{VERSION_WIDTH}} {library.source}: {folder}"
+        )
+    return rows
+
+
+def _placement(placement: Placement) -> list[str]:
+    rows = []
+    for side, nodes in (("GPU", placement.gpu), ("CPU", placement.cpu)):
+        row = f"{sum(nodes.values())} nodes on the {side}"
+        if nodes:
+            row += ": " + ", ".join(f"{operator} {count}" for operator, count in nodes.items())
+        rows.append(row)
+    copies = placement.copies
+    return [*rows, f"{copies.to_cpu} copies to the CPU, {copies.to_gpu} to the GPU"]
+
+
+def _problems(report: Report, paint: Paint) -> Iterator[str]:
+    commands_shown: set[str] = set()
+    for problem in report.problems:
+        yield ""
+        yield f"{paint(RED, f'[{problem.code}]')} {problem.message}"
+        if not problem.fix:
+            continue
+        if commands_shown.issuperset(problem.fix):
+            yield "Fix: as above."
+        else:
+            yield "Fix:"
+            yield from (f"  {paint(BOLD, command)}" for command in problem.fix)
+            commands_shown.update(problem.fix)
+
+
+def _verdict(report: Report, paint: Paint) -> str:
+    if report.ok:
+        return paint(GREEN, f"ONNX Runtime works on GPU {report.device_id}.")
+    if report.smoke == "gpu":
+        return paint(RED, "The GPU works, but the model does not load.")
+    if report.smoke == "cpu":
+        return "ONNX Runtime works on the CPU. It cannot use the GPU, for the reasons above."
+    return paint(RED, "ONNX Runtime cannot use the GPU.")

@@ -1,0 +1,1 @@
+"""Tables. A new release of ONNX Runtime or CUDA changes only these."""

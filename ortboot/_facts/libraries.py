@@ -1,0 +1,159 @@
+"""Facts about NVIDIA's libraries: their names, their families and what is opened late."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# Families and the stems of their members, both in load order. cuDNN's parts are found by prefix.
+FAMILIES = {
+    "zlib": ("zlibwapi",),
+    "cudart": ("cudart",),
+    "nvjitlink": ("nvJitLink",),
+    "nvrtc": ("nvrtc-builtins", "nvrtc"),  # before cuBLASLt, which asks for it while loading
+    "cublas": ("cublasLt", "cublas"),
+    "cufft": ("cufft",),
+    "curand": ("curand",),
+    "cusparse": ("cusparse",),
+    "cusolver": ("cusolver",),
+    "cupti": ("cupti",),
+    "nccl": ("nccl",),
+    "cudnn": ("cudnn",),
+    "tensorrt": ("nvinfer", "nvinfer_plugin", "nvonnxparser"),
+}
+_FAMILY_OF = {stem.lower(): family for family, stems in FAMILIES.items() for stem in stems}
+# Families with members that are opened at run time, in the releases that have them.
+HAVE_COMPANIONS = ("cudnn", "nvrtc", "tensorrt")
+
+# Any call into cuDNN's front library can abort the process if one of these parts is absent.
+CUDNN_PARTS = {
+    8: ("ops_infer", "cnn_infer", "adv_infer"),
+    9: (
+        "graph",
+        "ops",
+        "cnn",
+        "adv",
+        "heuristic",
+        "engines_precompiled",
+        "engines_runtime_compiled",
+    ),
+}
+CUDNN_TRAINING_PARTS = {8: ("ops_train", "cnn_train", "adv_train")}
+# These parts name the cuBLASLt they were built against: the only trace of cuDNN's CUDA major.
+CUDNN_TELLTALES = ("cudnn_adv", "cudnn_engines_precompiled", "cudnn_ops_infer")
+# The part of each cuDNN major that has kernels for every GPU the release supports.
+CUDNN_KERNELS = ("cudnn_ops", "cudnn_ops_infer")
+# Exported bytes (patch, minor, major), readable without running any of cuDNN's code.
+CUDNN_RELEASE_SYMBOLS = {
+    "cudnn_graph": "cudnn_graph_version",
+    "cudnn_ops": "cudnn_ops_infer_version",
+    "cudnn_adv": "cudnn_adv_infer_version",
+    "cudnn_ops_infer": "cudnn_ops_infer_version",
+    "cudnn_cnn_infer": "cudnn_cnn_infer_version",
+    "cudnn_adv_infer": "cudnn_adv_infer_version",
+}
+LATE_CUDNN_MAJOR = 9  # ORT 1.28 and later do not link cuDNN, and open this one on demand
+
+OPENS_ZLIB = "cudnn64_8.dll"  # some of its releases do, on first use
+ZLIB = "zlibwapi.dll"
+# What a library finds through its own RUNPATH, and so may be left out of a plan.
+FOUND_BESIDE = {"nvinfer": "libnvinfer_builder_resource*", "cufft": "libnvJitLink.so.*"}
+
+# Library versions that do not follow the pattern in late_names(), by CUDA major.
+_CUFFT_VERSIONS = {10: "10"}
+_NVRTC_VERSIONS = {10: "10.2", 11: "11.2"}
+FIRST_CUDA_WITH_NVJITLINK = 12
+
+DRIVER_NAMES = {"linux": "libcuda.so.1", "windows": "nvcuda.dll"}
+DRIVER_STEMS = ("cuda", "nvcuda")
+# The first driver branch that runs each CUDA major.
+# https://docs.nvidia.com/cuda/cuda-toolkit-release-notes/#cuda-driver
+DRIVER_BRANCHES = {10: 410, 11: 450, 12: 525, 13: 580}
+
+
+class Name(NamedTuple):
+    stem: str
+    version: str
+
+
+def split(name: str) -> Name:
+    """Take apart "libcublasLt.so.12" or "cublasLt64_12.dll": both give ("cublasLt", "12")."""
+    if name.lower().endswith(".dll"):
+        base = name[: -len(".dll")]
+        stem = base.rstrip("0123456789_")
+        version = base[len(stem) :]
+        if version.startswith("64_"):
+            return Name(stem, version[len("64_") :])
+        return Name(stem, version.lstrip("_"))
+    base, suffix, version = name.partition(".so")
+    if not suffix or not base.startswith("lib"):
+        return Name("", "")
+    return Name(base[len("lib") :], version[len(".") :])
+
+
+def stem_of(name: str) -> str:
+    return split(name).stem
+
+
+def family_of(name: str) -> str:
+    """The family of a library file, or "" if it is none of our business."""
+    stem = stem_of(name).lower()
+    return "cudnn" if stem.startswith("cudnn_") else _FAMILY_OF.get(stem, "")
+
+
+def major_of(name: str) -> int:
+    """The major version in a file name, or 0. Windows runs two digits together with the minor."""
+    digits = split(name).version.replace("_", ".").partition(".")[0][:2]
+    return int(digits) if digits.isdecimal() else 0
+
+
+def file_name(system: str, stem: str, version: object) -> str:
+    if system != "windows":
+        return f"lib{stem}.so.{version}"
+    if stem == "nvJitLink":
+        return f"{stem}_{version}.dll"
+    return f"{stem}64_{version}.dll"
+
+
+def cudnn_names(system: str, major: int) -> tuple[str, ...]:
+    """The files a cuDNN cannot work without, the front library last."""
+    parts = CUDNN_PARTS.get(min(major, max(CUDNN_PARTS)), ())
+    stems = [*(f"cudnn_{part}" for part in parts), "cudnn"]
+    return tuple(file_name(system, stem, major) for stem in stems)
+
+
+def cudnn_training_names(system: str, major: int) -> tuple[str, ...]:
+    parts = CUDNN_TRAINING_PARTS.get(major, ())
+    return tuple(file_name(system, f"cudnn_{part}", major) for part in parts)
+
+
+def late_names(system: str, cuda: int) -> tuple[str, ...]:
+    """Libraries that ORT, cuDNN or cuBLAS may open on demand, and can often do without."""
+    nvrtc = _NVRTC_VERSIONS.get(cuda, str(cuda))
+    if system == "windows":  # 11.2 is written 112_0, and 12 is 120_0
+        major, _, minor = nvrtc.partition(".")
+        nvrtc = f"{major}{minor or 0}_0"
+    names = [
+        file_name(system, "nvrtc", nvrtc),
+        file_name(system, "cufft", cufft_version(cuda)),
+    ]
+    if cuda >= FIRST_CUDA_WITH_NVJITLINK:
+        names += [file_name(system, "nvJitLink", nvrtc), file_name(system, "cudart", cuda)]
+    return tuple(names)
+
+
+def cufft_version(cuda: int) -> str:
+    return _CUFFT_VERSIONS.get(cuda, str(cuda - 1))
+
+
+def is_companion(name: str, member: str) -> bool:
+    """Whether a file beside `member` is opened by it at run time, in the releases that have it."""
+    (stem, version), wanted = split(name), split(member)
+    if wanted.stem == "nvrtc":
+        # Named after the exact minor, as "12.4"; longer names are the targets of links.
+        exact = name.endswith(".dll") or version.count(".") == 1
+        return stem == "nvrtc-builtins" and exact and major_of(name) == major_of(member)
+    if wanted.stem == "nvinfer":
+        # On Linux, TensorRT finds its builder resources through its own RUNPATH.
+        resource = stem.startswith("nvinfer_builder_resource") and name.endswith(".dll")
+        return version == wanted.version and (resource or stem == "nvinfer_plugin")
+    return wanted.stem == "cudnn" and stem.startswith("cudnn_") and version == wanted.version

@@ -1,0 +1,102 @@
+"""ONNX Runtime's GPU providers, and each option with the first 1.x release that takes it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+CPU = "CPUExecutionProvider"
+
+NEWEST = (1, 32)  # on later releases, ONNX Runtime itself judges names that are not listed here
+
+
+class Option(NamedTuple):
+    kind: str | tuple[str, ...]  # see _ort.options.KINDS; or an enum's names in numeric order
+    since: int
+    before: str | None = None  # the value that earlier releases behave as
+    tuning: bool = False  # changes speed only; not results, memory or streams
+
+
+OPTIONS = {
+    CUDA: {
+        "device_id": Option("count", 0),
+        "gpu_mem_limit": Option("bytes", 0),
+        "arena_extend_strategy": Option(("kNextPowerOfTwo", "kSameAsRequested"), 0),
+        "cudnn_conv_algo_search": Option(
+            ("EXHAUSTIVE", "HEURISTIC", "DEFAULT"), 7, "EXHAUSTIVE", True
+        ),
+        "do_copy_in_default_stream": Option("flag", 7, "1"),
+        "gpu_external_alloc": Option("address", 8, "0"),
+        "gpu_external_free": Option("address", 8, "0"),
+        "gpu_external_empty_cache": Option("address", 10, "0"),
+        "cudnn_conv_use_max_workspace": Option("flag", 10, "0", True),
+        "enable_cuda_graph": Option("flag", 11, "0", True),
+        "cudnn_conv1d_pad_to_nc1d": Option("flag", 12, "0", True),
+        "tunable_op_enable": Option("flag", 14, "0", True),
+        "tunable_op_tuning_enable": Option("flag", 15, "0", True),
+        "enable_skip_layer_norm_strict_mode": Option("flag", 15, "0"),
+        "has_user_compute_stream": Option("flag", 16, "0"),
+        "tunable_op_max_tuning_duration_ms": Option("count", 16, "0", True),
+        "use_ep_level_unified_stream": Option("flag", 17, "0"),
+        "prefer_nhwc": Option("flag", 17, "0", True),
+        "use_tf32": Option("flag", 18, "1"),
+        "user_compute_stream": Option("address", 18, "0"),
+        "sdpa_kernel": Option("count", 19, "0", True),
+        "fuse_conv_bias": Option("flag", 20, "0", True),
+        "enable_cudnn": Option("flag", 28, "1"),
+        "external_data_loader_reading_threads": Option("count", 31, None, True),
+        "external_data_loader_chunk_bytes": Option("bytes", 32, None, True),
+        "external_data_loader_pinned_memory_bytes": Option("bytes", 32),
+        "min_num_runs_before_cuda_graph_capture": Option("count", 32, None, True),
+    },
+    TENSORRT: {
+        "device_id": Option("count", 0),
+        "trt_max_partition_iterations": Option("count", 0),
+        "trt_min_subgraph_size": Option("count", 0),
+        "trt_max_workspace_size": Option("bytes", 0),
+        "trt_fp16_enable": Option("switch", 0),
+        "trt_int8_enable": Option("switch", 0),
+        "trt_int8_calibration_table_name": Option("text", 0),
+        "trt_int8_use_native_calibration_table": Option("switch", 0),
+        "trt_dla_enable": Option("switch", 0),
+        "trt_dla_core": Option("count", 0),
+        "trt_dump_subgraphs": Option("switch", 0),
+        "trt_engine_cache_enable": Option("switch", 0),
+        "trt_engine_cache_path": Option("text", 0),
+        "trt_engine_decryption_enable": Option("switch", 0),
+        "trt_engine_decryption_lib_path": Option("text", 0),
+        "trt_force_sequential_engine_build": Option("switch", 0),
+        "trt_context_memory_sharing_enable": Option("switch", 12, "False"),
+        "trt_layer_norm_fp32_fallback": Option("switch", 14, "False"),
+        "trt_timing_cache_enable": Option("switch", 15, "False", True),
+        "trt_force_timing_cache": Option("switch", 15, "False", True),
+        "trt_detailed_build_log": Option("switch", 15, "False", True),
+        "trt_build_heuristics_enable": Option("switch", 15, "False", True),
+        "trt_sparsity_enable": Option("switch", 15, "False", True),
+        "trt_builder_optimization_level": Option("count", 15, "3", True),
+        "trt_auxiliary_streams": Option("integer", 15, "-1"),
+        "trt_tactic_sources": Option("text", 15, None, True),
+        "trt_extra_plugin_lib_paths": Option("text", 15),
+        "trt_profile_min_shapes": Option("text", 15, None, True),
+        "trt_profile_max_shapes": Option("text", 15, None, True),
+        "trt_profile_opt_shapes": Option("text", 15, None, True),
+        "trt_cuda_graph_enable": Option("switch", 16, "False", True),
+        "trt_engine_cache_prefix": Option("text", 17),
+        "trt_timing_cache_path": Option("text", 17, None, True),
+        "trt_dump_ep_context_model": Option("switch", 17, "False"),
+        "trt_ep_context_file_path": Option("text", 17),
+        "trt_ep_context_embed_mode": Option("count", 17, "0"),
+        "user_compute_stream": Option("address", 18, "0"),
+        "trt_weight_stripped_engine_enable": Option("switch", 18, "False"),
+        "trt_onnx_model_folder_path": Option("text", 18),
+        "trt_engine_hw_compatible": Option("switch", 18, "False"),
+        "trt_op_types_to_exclude": Option("text", 21),
+        "trt_preview_features": Option("text", 22),
+        "trt_bf16_enable": Option("switch", 23, "False"),
+    },
+}
+# Today's name: an earlier one, and the release that replaced it.
+RENAMED = {"gpu_mem_limit": ("cuda_mem_limit", 8), "tunable_op_enable": ("tunable_op_enabled", 15)}
+# Values that released wheels refuse for a while after the name has arrived.
+VALUE_SINCE = {("prefer_nhwc", "1"): 21}

@@ -1,0 +1,1 @@
+"""Code that other programs import: those under `ortboot run`, and PyInstaller."""

@@ -1,0 +1,166 @@
+"""The installed ONNX Runtime, as its files describe it. Nothing here imports it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import NamedTuple
+
+from ortboot import _binary
+from ortboot._facts.libraries import family_of, major_of
+from ortboot._facts.releases import FIRST_FOR_NUMPY_2, PROVIDER_FILES
+from ortboot._machine import loader_path, modules
+from ortboot._machine.host import Host, list_folder, numbers, read_text
+
+VERSIONED_LIBRARY = "libonnxruntime.so."
+BUILD_INFO = "build_and_package_info.py"
+
+
+class OrtInstall(NamedTuple):
+    folder: str = ""  # "" if there is no onnxruntime to import
+    version: str = ""
+    files: tuple[str, ...] = ()  # the names in `capi`
+    extension: str = ""  # the path of the extension module
+    damage: str = ""  # why the provider or the extension module cannot be read
+
+    cuda: int = 0  # the CUDA major it was built for; 0 if there is no CUDA provider to read
+    provider: str = ""  # the file that holds the GPU code
+    linked: tuple[str, ...] = ()  # NVIDIA libraries without which the provider cannot load
+    tensorrt: tuple[str, ...] = ()  # the same for the TensorRT provider
+    at_import: tuple[str, ...] = ()  # those that the extension module itself links
+    by_name: tuple[str, ...] = ()  # those that ORT 1.11 to 1.15 open globally on import
+    rpath: tuple[str, ...] = ()
+
+    numpy: str = ""  # NumPy's version, looked up only for a release that predates NumPy 2
+    cuda_plugin: bool = False  # whether onnxruntime_ep_cuda is beside a build without CUDA
+
+    @property
+    def capi(self) -> str:
+        return os.path.join(self.folder, "capi")
+
+    @property
+    def predates_numpy_2(self) -> bool:
+        return predates_numpy_2(self.version)
+
+    def __str__(self) -> str:
+        build = f" (CUDA {self.cuda})" if self.cuda else ""
+        return f"ONNX Runtime {self.version}".rstrip() + build
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and the minor, or () for a version that is unknown."""
+    return numbers(version)[:2]
+
+
+def predates_numpy_2(version: str) -> bool:
+    return bool(release_of(version)) and release_of(version) < FIRST_FOR_NUMPY_2
+
+
+def installed_release() -> tuple[int, ...]:
+    return release_of(modules.version_of("onnxruntime"))
+
+
+def installed(host: Host) -> OrtInstall:
+    """The one that this process would import."""
+    folder = modules.locate("onnxruntime")
+    if not folder:
+        return OrtInstall()
+    ort = read(host, os.path.abspath(folder))
+    if ort.predates_numpy_2:
+        ort = ort._replace(numpy=modules.version_of("numpy", "version.py", "version"))
+    if not ort.provider:
+        ort = ort._replace(cuda_plugin=bool(modules.locate("onnxruntime_ep_cuda")))
+    return ort
+
+
+def read(host: Host, folder: str) -> OrtInstall:
+    capi = os.path.join(folder, "capi")
+    files = list_folder(capi)
+    ort = OrtInstall(folder, _version(folder, files), files, _extension(capi, files))
+    if host.system not in PROVIDER_FILES:
+        return ort
+    try:
+        return _with_providers(ort, PROVIDER_FILES[host.system])
+    except _binary.BinaryError as cause:
+        return ort._replace(damage=str(cause))
+
+
+def module_name(file: str) -> str:
+    return file.partition(".")[0]
+
+
+def _version(folder: str, files: tuple[str, ...]) -> str:
+    version = modules.assigned_string(os.path.join(folder, "__init__.py"), "__version__")
+    if version:
+        return version
+    # Freezers leave out the sources, but the C API's library carries the version in its name.
+    names = [name for name in files if name.startswith(VERSIONED_LIBRARY)]
+    return max(names, key=len)[len(VERSIONED_LIBRARY) :] if names else ""
+
+
+def _extension(capi: str, files: tuple[str, ...]) -> str:
+    names = [
+        name
+        for name in files
+        if module_name(name) == "onnxruntime_pybind11_state" and name.endswith((".so", ".pyd"))
+    ]
+    # Where two wheels left one each, Python takes the name that carries its own tag.
+    tag = f"-{sys.version_info.major}{sys.version_info.minor}"
+    preferred = [name for name in names if tag in name] or names
+    return os.path.join(capi, preferred[0]) if preferred else ""
+
+
+def _with_providers(ort: OrtInstall, file_pattern: str) -> OrtInstall:
+    provider = os.path.join(ort.capi, file_pattern.format("cuda"))
+    linked, provider_rpath = _links(ort, provider)
+    at_import, extension_rpath = _links(ort, ort.extension)
+    if not os.path.exists(provider):
+        provider = ort.extension if at_import else ""  # 1.6 and 1.7 have CUDA in the extension
+    try:
+        tensorrt_provider = os.path.join(ort.capi, file_pattern.format("tensorrt"))
+        tensorrt, tensorrt_rpath = _links(ort, tensorrt_provider)
+    except _binary.BinaryError:
+        tensorrt, tensorrt_rpath = (), ()  # only a reason to refuse those who ask for TensorRT
+
+    by_name = _opened_by_name(ort)
+    every = dict.fromkeys(linked + at_import + by_name)
+    linked = tuple(name for name in every if family_of(name) != "tensorrt")
+    tensorrt += tuple(name for name in every if family_of(name) == "tensorrt")
+    return ort._replace(
+        cuda=_cuda_major(ort, linked) if provider else 0,
+        provider=provider,
+        linked=linked,
+        tensorrt=tensorrt,
+        at_import=at_import,
+        by_name=by_name,
+        rpath=provider_rpath + extension_rpath + tensorrt_rpath,
+    )
+
+
+def _links(ort: OrtInstall, path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The NVIDIA libraries that one of ORT's files links, and where it has the loader look."""
+    if os.path.basename(path) not in ort.files:
+        return (), ()
+    try:
+        binary = _binary.read(path)
+    except _binary.BinaryError as cause:
+        raise _binary.BinaryError(f"{path} {cause}.") from cause
+    names = tuple(name for name in binary.needed + binary.delayed if family_of(name))
+    return names, tuple(loader_path.rpath_folders(path, binary))
+
+
+def _opened_by_name(ort: OrtInstall) -> tuple[str, ...]:
+    names = []
+    for line in read_text(os.path.join(ort.capi, "_ld_preload.py")).splitlines():
+        code, _, _comment = line.partition("#")
+        if "CDLL(" in code:
+            names.append(modules.first_string(code))
+    return tuple(name for name in dict.fromkeys(names) if family_of(name))
+
+
+def _cuda_major(ort: OrtInstall, linked: tuple[str, ...]) -> int:
+    for name in linked:
+        if family_of(name) in ("cudart", "cublas"):
+            return major_of(name)
+    declared = numbers(modules.assigned_string(os.path.join(ort.capi, BUILD_INFO), "cuda_version"))
+    return declared[0] if declared else 0

@@ -1,0 +1,1 @@
+"""Every call into ONNX Runtime, and the arguments for it."""

@@ -1,0 +1,65 @@
+"""Importing ONNX Runtime, and seeing that it offers CUDA."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
+
+from ortboot._facts.providers import CUDA
+from ortboot._machine.ort_install import OrtInstall
+from ortboot._plan.resolution import Resolution
+from ortboot._problem import ORT_CODES, Failure, Problem
+
+if TYPE_CHECKING:
+    from ortboot._ort.protocols import Ort
+
+CANNOT_RUN_AT_ALL = ("ort-missing", "ort-incompatible")
+NUMPY_PHRASES = ("_ARRAY_API", "numpy", "API version")
+
+
+def import_ort(loaded: Resolution) -> Ort:
+    """Import it even if the GPU is of no use. Raises if it cannot run on the CPU either."""
+    for problem in loaded.problems:
+        if problem.code in CANNOT_RUN_AT_ALL:
+            raise Failure(problem)
+    try:
+        import onnxruntime
+    except Exception as cause:
+        raise Failure(_known_cause(loaded) or _import_problem(loaded.ort, cause)) from cause
+    if not hasattr(onnxruntime, "InferenceSession"):
+        summary = f"The onnxruntime in {loaded.ort.folder} has no InferenceSession."
+        raise Failure(_known_cause(loaded) or Problem("ort-conflict", summary))
+    return cast("Ort", onnxruntime)
+
+
+def require_cuda(ort: Ort, install: OrtInstall) -> None:
+    """The files said that there is a CUDA provider; see that the imported module agrees."""
+    offered = ort.get_available_providers()
+    if CUDA in offered:
+        return
+    if not (hasattr(ort, "get_build_info") and "cuda-plugin-ep=" in ort.get_build_info()):
+        summary = f"{install} does not offer CUDA; a build without it has overwritten this one."
+        raise Failure(Problem("ort-conflict", summary, (f"It offers {', '.join(offered)}.",)))
+    try:  # a plugin is registered on import, which may have come before the libraries
+        ort.register_execution_provider_library(CUDA, install.provider)
+    except Exception as cause:
+        if "already registered" not in str(cause).lower():
+            summary = "ONNX Runtime's CUDA plugin cannot be registered."
+            raise Failure(Problem("cpu-fallback", summary, (str(cause),))) from cause
+
+
+def _known_cause(loaded: Resolution) -> Problem | None:
+    """The problem with the files that explains a failed import, if one does."""
+    if not loaded.problems:
+        return None
+    root_cause = loaded.problems[0]
+    return root_cause if root_cause.code in ORT_CODES or loaded.ort.at_import else None
+
+
+def _import_problem(install: OrtInstall, cause: Exception) -> Problem:
+    said = f"{type(cause).__name__}: {cause}".rstrip(": ")
+    problem = Problem("ort-incompatible", f"{install} cannot be imported.")
+    if "GLIBC" in said:
+        problem = problem.with_evidence("It needs a newer C library than this system has.")
+    if any(phrase in said for phrase in NUMPY_PHRASES):
+        problem = problem._replace(culprits=("numpy",))
+    return problem.with_evidence(said)

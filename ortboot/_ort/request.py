@@ -1,0 +1,150 @@
+"""The many ways to write `providers` and `provider_options`, reduced to one."""
+
+from __future__ import annotations
+
+from typing import Any, List, Mapping, NamedTuple, Sequence, Tuple
+
+from ortboot._facts.providers import CPU, CUDA, OPTIONS, TENSORRT
+from ortboot._ort import options
+from ortboot._problem import bad_option
+
+SUFFIX = "ExecutionProvider"
+FULL_NAMES = {
+    spelling.lower(): name
+    for name in (CUDA, TENSORRT, CPU)
+    for spelling in (name, name[: -len(SUFFIX)])
+}
+Items = List[Tuple[object, object]]  # not a dict, so that an option given twice can be noticed
+
+
+class Given(NamedTuple):
+    """What the caller passed, in one shape but not yet checked."""
+
+    providers: dict[str, Items]  # in order of precedence
+    shared: Items  # options that name no provider
+
+    def without(self, option: str) -> Given:
+        """The same, less one option of the GPU providers."""
+
+        def others(items: Items) -> Items:
+            return [(key, value) for key, value in items if key != option]
+
+        providers = {
+            name: others(items) if name in OPTIONS else items
+            for name, items in self.providers.items()
+        }
+        return Given(providers, others(self.shared))
+
+
+class SessionRequest(NamedTuple):
+    device_id: int
+    providers: dict[str, dict[str, str]]  # in order of precedence, spelt for the installed ORT
+
+    @property
+    def cudnn(self) -> bool:
+        return self.providers[CUDA].get("enable_cudnn") != "0"
+
+    @property
+    def tensorrt(self) -> bool:
+        return TENSORRT in self.providers
+
+    def without_tensorrt(self) -> SessionRequest:
+        others = {name: values for name, values in self.providers.items() if name != TENSORRT}
+        return self._replace(providers=others)
+
+
+def collect(providers: object, provider_options: object) -> Given:
+    pairs = _as_pairs([CUDA] if providers is None else providers)
+    shared: Items = []
+    if isinstance(provider_options, Mapping):
+        for key, value in provider_options.items():
+            if isinstance(value, Mapping) and str(key).endswith(SUFFIX):
+                pairs.append((key, value))  # the form that get_provider_options() returns
+            else:
+                shared.append((key, value))
+    elif isinstance(provider_options, Sequence) and not isinstance(provider_options, (str, bytes)):
+        if provider_options and len(provider_options) != len(pairs):
+            counts = f"{len(pairs)} and {len(provider_options)}"
+            raise bad_option(f"providers and provider_options differ in length ({counts}).")
+        pairs += [(name, values or {}) for (name, _), values in zip(pairs, provider_options)]
+    elif provider_options is not None:
+        raise bad_option(f"provider_options must be a dict or a list, not {provider_options!r}.")
+
+    by_provider: dict[str, Items] = {}
+    for name, values in pairs:
+        if not isinstance(values, Mapping):
+            raise bad_option(f"The options for {name} must be a dict, not {values!r}.")
+        if name:
+            by_provider.setdefault(FULL_NAMES.get(name.lower(), name), []).extend(values.items())
+        else:
+            shared += values.items()
+    return Given(by_provider, shared)
+
+
+def build(
+    given: Given, device_id: object, tensorrt: bool, release: tuple[int, ...]
+) -> SessionRequest:
+    names = list(given.providers)
+    first_gpu = _first_gpu_provider(names)
+    gpu_names = [TENSORRT, CUDA] if tensorrt or TENSORRT in names else [CUDA]
+
+    items = {name: list(given.providers.get(name, ())) for name in gpu_names}
+    for key, value in given.shared:
+        for_tensorrt = TENSORRT in items and str(key).startswith("trt_")
+        items[TENSORRT if for_tensorrt else CUDA].append((key, value))
+    checked = {name: options.normalise(name, items[name], release) for name in gpu_names}
+    device = _one_device(device_id, list(checked.values()))
+
+    providers = {}
+    for name in dict.fromkeys([*names[:first_gpu], *gpu_names, *names[first_gpu:]]):
+        if name in checked:
+            values = {"device_id": str(device), **checked[name]}
+            providers[name] = options.for_release(name, values, release)
+        else:
+            providers[name] = {str(key): str(value) for key, value in given.providers[name]}
+    return SessionRequest(device, providers)
+
+
+def _as_pairs(providers: object) -> list[tuple[str, object]]:
+    entries = [providers] if isinstance(providers, str) or _is_pair(providers) else providers
+    if not isinstance(entries, Sequence):
+        raise bad_option(f"providers must be a list, not {providers!r}.")
+    pairs: list[tuple[str, object]] = []
+    for entry in entries:
+        if isinstance(entry, str):
+            pairs.append((entry, {}))
+        elif _is_pair(entry):
+            pairs.append(tuple(entry))
+        else:
+            raise bad_option(f"A provider must be a name or a (name, options) pair, not {entry!r}.")
+    return pairs
+
+
+def _is_pair(entry: Any) -> bool:
+    if not isinstance(entry, (tuple, list)) or len(entry) != 2:
+        return False
+    name, values = entry
+    return isinstance(name, str) and isinstance(values, Mapping)
+
+
+def _first_gpu_provider(names: list[str]) -> int:
+    """Its place in the list."""
+    for index, name in enumerate(names):
+        if name in OPTIONS:
+            if CPU in names[:index]:
+                raise bad_option(f"{CPU} is listed before {name}, so it would take every node.")
+            return index
+    hints = "".join(options.suggestion(name, OPTIONS) for name in names if name != CPU)
+    raise bad_option(
+        f"providers={names!r} lists no GPU provider.{hints}",
+        "To allow a CPU session when the GPU cannot be used, pass fallback='cpu'.",
+    )
+
+
+def _one_device(argument: object, provider_options: list[dict[str, str]]) -> int:
+    devices = {int(values["device_id"]) for values in provider_options if "device_id" in values}
+    if argument is not None:
+        devices.add(options.device_number(argument))
+    if len(devices) > 1:
+        raise bad_option(f"device_id is given as both {' and '.join(map(str, sorted(devices)))}.")
+    return devices.pop() if devices else 0

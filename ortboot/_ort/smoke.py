@@ -1,0 +1,138 @@
+"""A tiny model that proves cuDNN, cuBLAS and ONNX Runtime's own kernels work on a GPU."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Callable, Mapping
+
+from ortboot._facts.providers import CPU, CUDA
+from ortboot._facts.releases import FIRST_TO_REFUSE_CPU_NODES
+from ortboot._machine.ort_install import release_of
+from ortboot._ort import failures, sessions
+from ortboot._problem import Failure, Problem
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+
+    from ortboot._ort.protocols import Ort, Providers, SessionOptions
+
+    Inputs = Mapping[str, ndarray]
+
+# y = Abs(MatMul(Conv(x, w), m)), or without Conv. tests/support/smoke_models.py writes both.
+WITH_CONV, WITHOUT_CONV = "smoke.onnx", "smoke_no_conv.onnx"
+SHAPES = {"x": (1, 8, 8, 8), "w": (8, 8, 3, 3), "m": (8, 8)}
+TOLERANCE = 0.01  # of the largest value; wide enough for TF32 and for FFT convolutions
+
+
+def run_on_gpu(ort: Ort, device_id: int, conv: bool, like: SessionOptions | None) -> None:
+    """`like` is the user's SessionOptions, whose kind of thread pool all sessions must share."""
+    # The default search times kernels in a captured stream, which other threads can trip over.
+    cudnn = {"cudnn_conv_algo_search": "HEURISTIC"} if conv else {"enable_cudnn": "0"}
+    providers = {CUDA: {"device_id": str(device_id), **cudnn}}
+    if release_of(ort.__version__) >= FIRST_TO_REFUSE_CPU_NODES:
+        infer = _infer_with_the_cpu_forbidden
+    else:
+        infer = _infer_with_a_profile
+    _check(conv, lambda model, inputs: infer(ort, model, _options(ort, like), providers, inputs))
+
+
+def run_on_cpu(ort: Ort) -> None:
+    def infer(model: bytes, inputs: Inputs) -> ndarray:
+        return sessions.construct(ort, model, _options(ort, None), {CPU: {}}).run(None, inputs)[0]
+
+    _check(conv=True, infer=infer)
+
+
+def _check(conv: bool, infer: Callable[[bytes, Inputs], ndarray]) -> None:
+    inputs = _inputs(conv)
+    try:
+        result = sessions.with_retries(lambda: infer(_model(conv), inputs))
+    except Failure:
+        raise
+    except Exception as cause:
+        unknown = Problem("smoke-failed", "The smoke model failed.", (str(cause),))
+        raise Failure(failures.recognise(str(cause)) or unknown) from cause
+
+    expected = _expected(inputs)
+    distance = abs(result - expected).max() if result.shape == expected.shape else float("inf")
+    if not distance <= TOLERANCE * expected.max():  # written so that NaN fails
+        summary = "The smoke model ran, but its result is wrong."
+        evidence = f"Off by {distance:g} in values up to {expected.max():g}."
+        raise Failure(Problem("smoke-failed", summary, (evidence,)))
+
+
+def _infer_with_the_cpu_forbidden(
+    ort: Ort, model: bytes, options: SessionOptions, providers: Providers, inputs: Inputs
+) -> ndarray:
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    return sessions.construct(ort, model, options, providers).run(None, inputs)[0]
+
+
+def _infer_with_a_profile(
+    ort: Ort, model: bytes, options: SessionOptions, providers: Providers, inputs: Inputs
+) -> ndarray:
+    """Older releases tell where a node ran only in a profile, and only write that to a file."""
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory(prefix="ortboot-") as folder:
+        options.enable_profiling = True
+        options.profile_file_prefix = os.path.join(folder, "smoke")
+        session = sessions.construct(ort, model, options, providers)
+        try:
+            result = session.run(None, inputs)[0]
+        finally:
+            path = session.end_profiling()
+        with open(path, encoding="utf-8", errors="replace") as file:
+            profile = file.read()
+    if CPU in profile or CUDA not in profile:
+        raise Failure(Problem("cpu-fallback", "ONNX Runtime ran the smoke model on the CPU."))
+    return result
+
+
+def _model(conv: bool) -> bytes:
+    name = WITH_CONV if conv else WITHOUT_CONV
+    with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
+        return file.read()
+
+
+def _options(ort: Ort, like: SessionOptions | None) -> SessionOptions:
+    options = ort.SessionOptions()
+    if getattr(like, "use_per_session_threads", True):
+        options.intra_op_num_threads = 1  # starting a pool would take longer than the model
+    else:
+        options.use_per_session_threads = False
+    return options
+
+
+def _inputs(conv: bool) -> Inputs:
+    import numpy
+
+    inputs = {}
+    for name, shape in SHAPES.items():
+        # Any small integers without symmetry will do; every precision holds them exactly.
+        values = numpy.arange(numpy.prod(shape)) ** 2 % 11 - 4
+        inputs[name] = values.reshape(shape).astype("float32")
+    if not conv:
+        del inputs["w"]
+    return inputs
+
+
+def _expected(inputs: Inputs) -> ndarray:
+    import numpy
+
+    x = _convolve(inputs["x"], inputs["w"]) if "w" in inputs else inputs["x"]
+    return abs(numpy.einsum("nkij,jl->nkil", x, inputs["m"]))  # @ would start NumPy's BLAS
+
+
+def _convolve(image: ndarray, weights: ndarray) -> ndarray:
+    """With a border of one zero, so that the result has the image's size."""
+    import numpy
+
+    batch, channels, height, width = image.shape
+    padded = numpy.zeros((batch, channels, height + 2, width + 2), image.dtype)
+    padded[..., 1:-1, 1:-1] = image
+    result = numpy.zeros_like(image)
+    for row, column in numpy.ndindex(weights.shape[-2:]):
+        window = padded[..., row : row + height, column : column + width]
+        result += numpy.einsum("ncij,kc->nkij", window, weights[..., row, column])
+    return result

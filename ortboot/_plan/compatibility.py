@@ -1,0 +1,89 @@
+"""Whether an installation can run on a target's driver and GPU."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping, Sequence
+
+from ortboot._binary import BinaryError, fatbin
+from ortboot._facts import libraries
+from ortboot._facts.locations import COMPAT_FOLDER
+from ortboot._machine.host import Host, numbers
+from ortboot._plan.resolution import Resolution
+from ortboot._problem import Problem
+from ortboot._target import Gpu, Target
+
+
+def driver_problems(resolution: Resolution, target: Target) -> Iterator[Problem]:
+    cuda, driver = resolution.ort.cuda, target.driver
+    if driver is None or driver.cuda is None or target.driver_runs(cuda):
+        return
+    branch = libraries.DRIVER_BRANCHES.get(cuda)
+    to_branch = f" to {branch} or later" if branch else ""
+    evidence = [f"Update the driver{to_branch}, or use an older build."]
+    if branch and _has_compat_driver(resolution.host, branch):
+        evidence.append(
+            f"On a data-centre GPU, putting {COMPAT_FOLDER} on LD_LIBRARY_PATH also works."
+        )
+    if driver.path:
+        evidence.append(f"Driver library: {driver.path}")
+    major, minor = driver.cuda
+    summary = (
+        f"The NVIDIA driver supports CUDA {major}.{minor}, "
+        f"but this ONNX Runtime is built for CUDA {cuda}."
+    )
+    yield Problem("driver-too-old", summary, tuple(evidence), predicted=True)
+
+
+def no_such_gpu(device_id: int, gpus: Sequence[Gpu], env: Mapping[str, str]) -> Problem:
+    summary = f"There is no GPU {device_id}; this process sees {len(gpus)}, numbered from 0."
+    evidence = [str(gpu) for gpu in gpus]
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    if visible:
+        evidence.append(f"CUDA_VISIBLE_DEVICES={visible!r} renumbers the GPUs that it lists.")
+    return Problem("bad-device-id", summary, tuple(evidence))
+
+
+def gpu_problems(resolution: Resolution, target: Target) -> Iterator[Problem]:
+    """At most one: a fix for ONNX Runtime brings a cuDNN that suits the GPU too."""
+    ort, gpu = resolution.ort, target.gpu
+    if gpu is None or not gpu.arch or not ort.provider:
+        return
+    code = _code_unless_it_runs(ort.provider, gpu)
+    if code:
+        yield _unsupported(str(ort), ort.provider, code, gpu, culprits=())
+        return
+    for file in resolution.files:
+        if libraries.stem_of(file.name) in libraries.CUDNN_KERNELS:
+            code = _code_unless_it_runs(file.path, gpu)
+            if code:
+                yield _unsupported("This cuDNN", file.path, code, gpu, culprits=("cudnn",))
+
+
+def _has_compat_driver(host: Host, branch: int) -> bool:
+    names = [name for name in host.list(COMPAT_FOLDER) if name.startswith("libcuda.so.")]
+    return any(numbers(name) >= (branch,) for name in names)
+
+
+def _code_unless_it_runs(path: str, gpu: Gpu) -> list[fatbin.GpuCode]:
+    """All of a library's GPU code if none of it runs on the GPU. Empty if any does, or in doubt."""
+    seen = set()
+    try:
+        for code in fatbin.gpu_code(path):
+            if code.runs_on(gpu.arch):
+                return []
+            seen.add(code)
+    except BinaryError:
+        return []
+    return sorted(seen)
+
+
+def _unsupported(
+    name: str, path: str, code: list[fatbin.GpuCode], gpu: Gpu, culprits: tuple[str, ...]
+) -> Problem:
+    return Problem(
+        "gpu-unsupported",
+        f"{name} has no code for {gpu}.",
+        (f"{path} has {', '.join(map(str, code))}.",),
+        culprits=culprits,
+        predicted=True,
+    )

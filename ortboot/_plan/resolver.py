@@ -1,0 +1,221 @@
+"""Choosing one copy of every library that ONNX Runtime needs."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from typing import Iterator, Mapping, Sequence
+
+from ortboot._facts import libraries
+from ortboot._facts.releases import PROVIDER_FILES
+from ortboot._machine import loader_path
+from ortboot._machine.host import Host
+from ortboot._machine.ort_install import OrtInstall
+from ortboot._plan import candidates, needs, ort_problems
+from ortboot._plan.candidates import Candidate, Copy, Flaw, Place
+from ortboot._plan.needs import Need
+from ortboot._plan.resolution import (
+    ALREADY_LOADED,
+    LibraryFile,
+    LibraryRequest,
+    Plan,
+    Rejection,
+    Resolution,
+    libraries_of,
+)
+from ortboot._plan.search import GIVEN_SOURCES, Folder, Search
+from ortboot._problem import Problem, ignored_codes, is_waived, root_cause_first, waiver_note
+
+
+def resolve(request: LibraryRequest, host: Host, ort: OrtInstall) -> Resolution:
+    chooser = _Chooser(host, ort, Search(host, ort, request.search_paths))
+    problems = list(ort_problems.problems(ort, host))
+    if ort.provider:
+        chooser.meet(needs.needs_of(host.system, ort, request))
+        problems += chooser.problems()
+        problems += _other_problems(request, host, ort)
+    waived = tuple(problem for problem in problems if is_waived(problem, host.env))
+    standing = root_cause_first(problem for problem in problems if problem not in waived)
+
+    absent = [path for path in request.search_paths if not os.path.isdir(path)]
+    notes = (
+        *(f"search_paths: {path} is not a folder." for path in absent),
+        *chooser.notes(),
+        *(waiver_note(problem) for problem in waived),
+    )
+    files = chooser.files()
+    plan = Plan(libraries_of(files), chooser.rejected(), notes)
+    return Resolution(request, host, ort, files, plan, standing, waived)
+
+
+def _other_problems(request: LibraryRequest, host: Host, ort: OrtInstall) -> Iterator[Problem]:
+    if request.tensorrt and not ort.tensorrt:
+        name = PROVIDER_FILES[host.system].format("tensorrt")
+        yield Problem("library-missing", f"{ort} has no usable {name}.")
+    if host.system == "windows":
+        from ortboot._plan import msvc
+
+        yield from msvc.problems(ort, host)
+
+
+class _Chooser:
+    def __init__(self, host: Host, ort: OrtInstall, search: Search) -> None:
+        self._host, self._ort = host, ort
+        self._unread_folders = search.folders()
+        self._files: dict[str, LibraryFile] = {}  # by lower-case name, as Windows ignores case
+        self._flaws: dict[Need, list[Flaw]] = {}
+        self._unmet: list[Need] = []
+        self._notes: list[str] = []
+
+    def meet(self, wanted: Sequence[Need]) -> None:
+        """Choose a copy for each need, and then for whatever that copy needs."""
+        for need in wanted:
+            if self._is_settled(need):
+                continue
+            candidate = self._choose(need)
+            if not candidate or candidate.flaw:
+                self._unmet.append(need)
+            if candidate:
+                self._notes += candidate.notes
+                self._files.update({file.name.lower(): file for file in candidate.files})
+                self.meet(self._dependencies(need, candidate))
+
+    def files(self) -> tuple[LibraryFile, ...]:
+        files = _in_load_order(self._files)
+        return tuple(file for file in files if not _is_left_to_cufft(file, files, self._host))
+
+    def rejected(self) -> tuple[Rejection, ...]:
+        flaws = itertools.chain.from_iterable(self._flaws.values())
+        return tuple(dict.fromkeys(Rejection(flaw.path, flaw.reason) for flaw in flaws))
+
+    def notes(self) -> list[str]:
+        absent = [need.front for need in self._unmet if not need.required]
+        return self._notes + [f"No usable {name} was found; few models need it." for name in absent]
+
+    def problems(self) -> list[Problem]:
+        if not any(need.required for need in self._unmet):
+            return []
+        from ortboot._plan import library_problems
+
+        unmet = {need: self._flaws[need] for need in self._unmet}
+        return library_problems.problems(self._ort, unmet, list(self._folders()))
+
+    def _folders(self) -> Iterator[Folder]:
+        """The search from its start, with no folder looked for twice."""
+        self._unread_folders, folders = itertools.tee(self._unread_folders)
+        return folders
+
+    def _is_settled(self, need: Need) -> bool:
+        if all(name.lower() in self._files for name in need.names):
+            return True
+        return any(set(need.names) <= set(other.names) for other in self._unmet)
+
+    def _choose(self, need: Need) -> Candidate | None:
+        """The first sound copy; failing that, the first whose flaw the user has waived."""
+        flaws, waived = self._flaws.setdefault(need, []), []
+        for copy in self._copies(need):
+            candidate = candidates.judge(need, copy, self._host, self._ort.cuda)
+            if candidate.cured_by and self._choose(Need("cublas", candidate.cured_by)):
+                candidate = candidate._replace(flaw=None)
+            if not candidate.flaw:
+                self._note_if_torch_expects_another(candidate.files[-1])
+                return candidate
+            flaws.append(candidate.flaw)
+            if candidate.flaw.waivable and candidate.flaw.code in ignored_codes(self._host.env):
+                waived.append(candidate)
+        return waived[0] if waived else None
+
+    def _copies(self, need: Need) -> Iterator[Copy]:
+        in_process: Copy = {}
+        for name in need.names:
+            path = candidates.loaded_copy(name, self._host)
+            if path:
+                in_process[name] = Place(path, Folder(os.path.dirname(path), "beside loaded"))
+        homes = [place.folder for place in in_process.values()]
+        if len(in_process) == len(need.names):  # there is nothing left to choose
+            yield {**candidates.gather(need, homes), **in_process}
+            return
+
+        seen, second_best = set(), []
+        for folder in itertools.chain(homes, self._folders()):
+            copy = candidates.gather(need, [folder])
+            if not copy:
+                continue
+            real_path = os.path.realpath(folder.path)
+            if real_path in seen:
+                continue
+            seen.add(real_path)
+            if candidates.is_stray(need, folder, self._ort.cuda):
+                second_best.append(copy)
+            else:
+                yield copy
+        yield from second_best
+
+        # A family spread over folders is not our choice, but the loader would put it together.
+        copy = candidates.gather(need, [folder for folder in self._folders() if folder.loader])
+        if len({os.path.realpath(place.folder.path) for place in copy.values()}) > 1:
+            yield copy
+
+    def _dependencies(self, need: Need, candidate: Candidate) -> list[Need]:
+        names = list(candidate.cured_by)
+        for file in candidate.files:
+            if file.binary:
+                names += file.binary.needed + file.binary.delayed
+        others = [name for name in names if libraries.family_of(name) != need.family]
+        return needs.group(self._host.system, others, required=need.required)
+
+    def _note_if_torch_expects_another(self, ours: LibraryFile) -> None:
+        if ours.source == ALREADY_LOADED:
+            return
+        for folder in self._folders():
+            if not folder.torch and folder.source not in GIVEN_SOURCES:
+                return  # the search is past torch's folders
+            theirs = os.path.join(folder.path, ours.name)
+            if folder.torch and os.path.exists(theirs):
+                if not os.path.samefile(theirs, ours.path):
+                    self._notes.append(
+                        f"torch expects {theirs} but will get {ours.path}, and may fail to import."
+                    )
+                return
+
+
+def _in_load_order(files: Mapping[str, LibraryFile]) -> list[LibraryFile]:
+    """Dependencies first: otherwise the loader fetches its own choice of copy for them."""
+    families = list(libraries.FAMILIES)
+    ordered, visited = [], set()
+
+    def visit(name: str) -> None:
+        if name in files and name not in visited:
+            visited.add(name)
+            for dependency in files[name].needed:
+                visit(dependency.lower())
+            ordered.append(files[name])
+
+    def rank(name: str) -> int:
+        # Only TensorRT's builder resources belong to no family.
+        return families.index(libraries.family_of(name) or "tensorrt")
+
+    for name in sorted(files, key=rank):
+        visit(name)
+    return ordered
+
+
+def _is_left_to_cufft(file: LibraryFile, files: Sequence[LibraryFile], host: Host) -> bool:
+    """nvJitLink is slow to load, and only cuFFT opens it. From its own folder it needs no help."""
+    if libraries.family_of(file.name) != "nvjitlink":
+        return False
+    if file.required or file.source == ALREADY_LOADED:
+        return False
+    if any(file.name in other.needed for other in files):
+        return False
+    # The loader tries LD_LIBRARY_PATH before cuFFT's own folder.
+    for folder in loader_path.library_path(host):
+        if os.path.exists(os.path.join(folder, file.name)):
+            return False
+    return any(
+        libraries.family_of(other.name) == "cufft"
+        and os.path.dirname(other.path) == os.path.dirname(file.path)
+        and other.binary is not None
+        and "$ORIGIN" in other.binary.search_path
+        for other in files
+    )

@@ -1,0 +1,1 @@
+"""All mutable state, locks and threads, and the order in which things are checked."""

@@ -1,0 +1,133 @@
+"""The one order of checks, for `create_session`, `patch` and the doctor.
+
+A check returns the problems that it foresees, and raises a Failure for one that it meets. A
+session stops at the first. The doctor carries on, so a check passes over what it cannot judge.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Callable, Iterable, NamedTuple
+
+from ortboot._facts.libraries import DRIVER_NAMES
+from ortboot._log import log
+from ortboot._machine.target import this_python
+from ortboot._ort import providers, smoke
+from ortboot._plan import compatibility
+from ortboot._plan.resolution import Resolution
+from ortboot._problem import Problem
+from ortboot._process import head_start, libraries
+from ortboot._process.device import SmokeRun
+from ortboot._process.state import Process
+
+if TYPE_CHECKING:
+    from ortboot._ort.protocols import Ort, SessionOptions
+
+MIB = 2**20
+
+
+class Examination:
+    """One pass through the checks: what it is about, and what it has learnt so far."""
+
+    def __init__(
+        self,
+        process: Process,
+        resolution: Resolution,
+        device_id: int,
+        sess_options: SessionOptions | None = None,
+    ) -> None:
+        self.process = process
+        self.device_id = device_id
+        self.device = process.device(device_id)
+        self.sess_options = sess_options
+        self.resolution = resolution
+        self.target = this_python(resolution.host)
+        self.ort: Ort | None = None
+
+    def with_free_memory(self, problem: Problem) -> Problem:
+        driver = self.process.driver
+        if problem.code != "out-of-memory" or not driver.has_context(self.device_id):
+            return problem
+        memory = driver.memory(self.device_id)
+        if memory is None:
+            return problem
+        line = f"GPU {self.device_id}: {memory.free // MIB} of {memory.total // MIB} MiB free."
+        return problem._replace(evidence=(line, *problem.evidence))
+
+
+def _files(exam: Examination) -> Iterable[Problem]:
+    return exam.resolution.problems
+
+
+def _load(exam: Examination) -> Iterable[Problem]:
+    exam.resolution = libraries.load(exam.process, exam.resolution)
+    return exam.resolution.problems
+
+
+def _import(exam: Examination) -> Iterable[Problem]:
+    exam.ort = providers.import_ort(exam.resolution)
+    return ()
+
+
+def _driver(exam: Examination) -> Iterable[Problem]:
+    if exam.target.system not in DRIVER_NAMES:
+        return ()
+    head_start.wait_for_driver(exam.process, exam.device_id)
+    exam.target = exam.target._replace(driver=exam.process.driver.info())
+    return compatibility.driver_problems(exam.resolution, exam.target)
+
+
+def _gpu(exam: Examination) -> Iterable[Problem]:
+    if exam.target.driver is None:
+        return ()
+    gpus = exam.process.driver.start()
+    if exam.device_id >= len(gpus):
+        return [compatibility.no_such_gpu(exam.device_id, gpus, os.environ)]
+    exam.target = exam.target._replace(gpu=gpus[exam.device_id])
+    return compatibility.gpu_problems(exam.resolution, exam.target)
+
+
+def _context(exam: Examination) -> Iterable[Problem]:
+    if exam.target.gpu is not None:
+        exam.process.driver.context(exam.device_id)
+    return ()
+
+
+def _cuda_provider(exam: Examination) -> Iterable[Problem]:
+    assert exam.ort is not None
+    providers.require_cuda(exam.ort, exam.resolution.ort)
+    log(f"using {exam.target.gpu}")
+    return ()
+
+
+def _smoke_model(exam: Examination) -> Iterable[Problem]:
+    device, conv = exam.device, exam.resolution.request.cudnn
+
+    def run() -> None:
+        assert exam.ort is not None
+        if not device.has_passed(conv=conv, here=True):  # another thread may have got there first
+            smoke.run_on_gpu(exam.ort, exam.device_id, conv, exam.sess_options)
+            device.smoke_runs.append(SmokeRun(passed=True, conv=conv, here=True))
+
+    if not device.has_passed(conv=conv, here=True):
+        exam.process.gate.alone(run)
+    return ()
+
+
+class Check(NamedTuple):
+    doing: str  # completes "A child process died while"
+    run: Callable[[Examination], Iterable[Problem]]
+    only_if_sound: bool = False  # means nothing unless every check before it has passed
+
+
+FILES = Check("reading the installed files", _files)
+LOAD = Check("loading the libraries", _load)
+IMPORT = Check("importing ONNX Runtime", _import)
+DRIVER = Check("checking the driver", _driver)
+GPU = Check("checking the GPU", _gpu)
+CONTEXT = Check("starting the GPU", _context)
+CUDA_PROVIDER = Check("looking for the CUDA provider", _cuda_provider, only_if_sound=True)
+SMOKE_MODEL = Check("running the smoke model", _smoke_model, only_if_sound=True)
+
+BEFORE_SMOKE_MODEL = (FILES, LOAD, IMPORT, DRIVER, GPU, CONTEXT, CUDA_PROVIDER)
+ALL = (*BEFORE_SMOKE_MODEL, SMOKE_MODEL)

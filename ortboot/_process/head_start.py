@@ -1,0 +1,106 @@
+"""Getting ahead of the checks: the driver, the libraries and their first use, side by side."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+from ortboot._cuda.primer import Primer, is_worth_priming
+from ortboot._log import log
+from ortboot._machine.target import this_python
+from ortboot._plan.resolution import LibraryRequest, Resolution
+from ortboot._problem import Failure
+from ortboot._process import libraries
+from ortboot._process.jobs import Job
+from ortboot._process.state import Process
+
+
+def start(process: Process, request: LibraryRequest, device_id: int) -> Resolution:
+    """Choose the libraries and, if nothing is wrong with them, start the background jobs."""
+    with process.lock:
+        resolution = libraries.loaded_or_resolved(process, request)
+        if resolution.problems or request in process.device(device_id).checked:
+            return resolution
+
+        driver, driver_job, gpu_is_idle = process.driver, None, False
+        if _driver_is_worth_starting(process, resolution):
+            # With ONNX Runtime imported or CUDA in use, priming could upset others' work.
+            gpu_is_idle = "onnxruntime" not in sys.modules and not driver.is_in_use()
+            driver_job = process.jobs.start(
+                _job_name(device_id), lambda: driver.start_early(device_id)
+            )
+        if request not in process.loaded:
+            libraries.load_in_background(process, resolution)
+        if driver_job and gpu_is_idle:
+            _start_primers(process, resolution, device_id, driver_job)
+        return resolution
+
+
+def warm_up(process: Process, device_id: int) -> None:
+    start(process, LibraryRequest(), device_id)
+    # Whoever creates a session from now on must find every library, not half of them.
+    if "onnxruntime" in sys.modules:
+        libraries.preload(process, LibraryRequest(), despite_problems=True)
+    elif not any(isinstance(finder, _ImportGate) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _ImportGate(process))
+
+
+def import_numpy() -> None:
+    """Work for the caller meanwhile: half of ORT's import, and the half that needs no library."""
+    try:
+        import numpy  # noqa: F401
+    except Exception as cause:
+        log(f"NumPy cannot be imported: {cause}")  # ORT's import will say so too
+
+
+def wait_for_driver(process: Process, device_id: int) -> None:
+    process.jobs.wait(_job_name(device_id))
+
+
+def _job_name(device_id: int) -> str:
+    return f"GPU {device_id}"
+
+
+def _driver_is_worth_starting(process: Process, resolution: Resolution) -> bool:
+    # Asked here and not in the job: behind an import, each of its system calls would wait 5 ms.
+    if process.driver.is_forked():
+        return False
+    try:
+        target = this_python(resolution.host)._replace(driver=process.driver.info())
+    except Failure:
+        return False  # the checks will meet it again
+    return target.driver_runs(resolution.ort.cuda)
+
+
+def _start_primers(
+    process: Process, resolution: Resolution, device_id: int, driver_job: Job[None]
+) -> None:
+    library_job = process.background_load
+
+    def prime(primer: Primer) -> None:
+        loaded = library_job.wait() if library_job else resolution
+        driver_job.wait()
+        # A call into a cuDNN that is not whole and sound can abort the process.
+        if (
+            loaded
+            and loaded.files == resolution.files
+            and not loaded.problems
+            and not loaded.waived
+        ):
+            primer.prime()
+
+    for file in filter(is_worth_priming, resolution.files):
+        primer = Primer(process.driver, device_id, file)
+        process.primers.append(primer)
+        process.jobs.start(f"first use of {file.name}", functools.partial(prime, primer))
+
+
+class _ImportGate:
+    """Finds no module, but holds back those that would load the same libraries."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in ("onnxruntime", "torch"):
+            libraries.wait_for_background_load(self._process)

@@ -1,0 +1,77 @@
+"""Resolving and loading the libraries, once for each request."""
+
+from __future__ import annotations
+
+from ortboot._cuda import loading
+from ortboot._log import log, warn
+from ortboot._machine import ort_install
+from ortboot._plan import resolver
+from ortboot._plan.resolution import LibraryRequest, Resolution
+from ortboot._problem import waiver_note
+from ortboot._process.state import Process
+
+
+def resolve(process: Process, request: LibraryRequest) -> Resolution:
+    wait_for_background_load(process)  # or it would see half of a family in the process
+    host = process.host()
+    return resolver.resolve(request, host, ort_install.installed(host))
+
+
+def loaded_or_resolved(process: Process, request: LibraryRequest) -> Resolution:
+    with process.lock:
+        _adopt_background_load(process)
+        return process.loaded.get(request) or resolve(process, request)
+
+
+def preload(process: Process, request: LibraryRequest, *, despite_problems: bool) -> Resolution:
+    with process.lock:
+        resolution = loaded_or_resolved(process, request)
+        if resolution.problems and not despite_problems:
+            return resolution  # a load cannot be undone, so this leaves room for a second try
+        return load(process, resolution)
+
+
+def load(process: Process, resolution: Resolution) -> Resolution:
+    """Returns the resolution as it turned out."""
+    with process.lock:
+        _adopt_background_load(process)
+        if resolution.request in process.loaded:
+            return process.loaded[resolution.request]
+        loaded = loading.load(resolution, process.loader, lambda: process.driver.open())
+        _record(process, loaded)
+        return loaded
+
+
+def load_in_background(process: Process, resolution: Resolution) -> None:
+    """Hold `process.lock` from `loaded_or_resolved` until this has returned."""
+    loader, driver = process.loader, process.driver
+    process.background_load = process.jobs.start(
+        "libraries", lambda: loading.load(resolution, loader, driver.open)
+    )
+
+
+def wait_for_background_load(process: Process) -> Resolution | None:
+    job = process.background_load
+    return job.wait() if job else None
+
+
+def _adopt_background_load(process: Process) -> None:
+    loaded = wait_for_background_load(process)
+    process.background_load = None
+    if loaded and not loaded.problems:  # otherwise whoever needs them tries again, and is told
+        _record(process, loaded)
+
+
+def _record(process: Process, loaded: Resolution) -> None:
+    """The part of loading that a job may not do."""
+    loading.satisfy_old_releases(loaded)
+    for library in loaded.plan.libraries:
+        log(f"{library.name} is {library.path} ({library.source})")
+    for path, reason in loaded.plan.rejected:
+        log(f"{path} {reason}.")
+    for note in loaded.plan.notes:
+        log(note)
+    for problem in loaded.waived:
+        warn(RuntimeWarning(waiver_note(problem)))
+    if not loaded.problems:
+        process.loaded[loaded.request] = loaded

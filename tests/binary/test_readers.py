@@ -1,0 +1,102 @@
+"""The readers, against pyelftools on real files and against seeded damage."""
+
+import os
+import sysconfig
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import native, oracles
+from support.machine import installed
+
+from ortboot import _binary
+from ortboot._binary import BinaryError, fatbin
+from ortboot._binary.fatbin import GpuCode
+
+pytestmark = pytest.mark.usefixtures("linux_with_gcc")
+
+
+def sample(folder):
+    source = native.gpu_code(75, "90a", "100f", "+80")
+    flags = ["-Wl,-rpath,$ORIGIN/a:/b", "-Wl,-z,noseparate-code"]
+    return native.library(folder, "libsample.so.1", ["libcudart.so.12"], source, flags)
+
+
+def test_real_files_agree_with_pyelftools(tmp_path):
+    folders = [installed("numpy"), installed("onnxruntime"), sysconfig.get_path("platstdlib")]
+    paths = [path for folder in folders[:2] for path in folder.rglob("*.so*")]
+    paths += Path(folders[2]).glob("lib-dynload/*.so")
+    assert len(paths) > 10
+    for path in [sample(tmp_path), *paths]:
+        oracles.check_elf(path)
+
+
+def test_gpu_code(tmp_path):
+    found = fatbin.gpu_code(str(sample(tmp_path)))
+    assert [*map(str, found)] == ["sm_75", "sm_90a", "sm_100f", "compute_80"]
+
+
+@pytest.mark.parametrize(
+    "target, runs, does_not",
+    [
+        (GpuCode(80), [80, 86, 89], [75, 90]),
+        (GpuCode(86), [86, 89], [80]),
+        (GpuCode(90, "a"), [90], [100]),
+        (GpuCode(120, "a"), [120], [121]),
+        (GpuCode(100, "f"), [100, 103], [120]),
+        (GpuCode(80, ptx=True), [80, 90, 120], [75]),
+        (GpuCode(90, "a", True), [90], [120]),
+    ],
+)
+def test_which_gpus_a_target_serves(target, runs, does_not):
+    assert [arch for arch in runs + does_not if target.runs_on(arch)] == runs
+
+
+@oracles.seeded
+@given(st.data())
+def test_damage_raises_nothing_else_and_takes_little_memory(data):
+    oracles.check_damaged(sample(native.scratch()), data)
+
+
+@oracles.seeded
+@given(st.sampled_from([b"\x7fELF\2\1", b"MZ", b""]), st.binary(max_size=300))
+def test_junk_is_refused(start, rest):
+    path = native.scratch() / "junk"
+    path.write_bytes(start + rest)
+    with pytest.raises(BinaryError):
+        _binary.read(str(path))
+
+
+def test_every_cut_through_mapped_data_is_refused(tmp_path):
+    path = sample(tmp_path)
+    for size in reversed(range(oracles.mapped_size(path))):
+        os.truncate(path, size)
+        with pytest.raises(BinaryError):
+            _binary.read(str(path))
+
+
+def test_huge_file_is_not_read_whole(tmp_path):
+    path = sample(tmp_path)
+    os.truncate(path, 1 << 34)
+    tracemalloc.start()
+    binary = _binary.read(str(path))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert binary.soname == "libsample.so.1" and peak < 1 << 20
+
+
+def test_things_that_are_not_files(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
+    for name in ("pipe", "loop", "absent", ""):
+        with pytest.raises(BinaryError):
+            _binary.read(str(tmp_path / name))
+
+
+def test_32_bit_file_is_told_from_a_damaged_one(tmp_path):
+    path = sample(tmp_path)
+    path.write_bytes(b"\x7fELF\1" + path.read_bytes()[5:])
+    with pytest.raises(_binary.WrongProcessor):
+        _binary.read(str(path))

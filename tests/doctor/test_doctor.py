@@ -1,0 +1,169 @@
+"""diagnose() and `ortboot doctor`."""
+
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+from support import native
+from support.process import codes
+
+KEYS = {
+    *("schema_version", "ok", "ortboot", "python", "device_id", "onnxruntime", "driver", "gpus"),
+    *("libraries", "smoke", "placement", "notes", "searched", "rejected", "problems"),
+}
+
+
+def test_healthy_machine_fits_one_screen(working):
+    done = working.cli("doctor", "--device", "1")
+    assert done.returncode == 0 and len(done.stdout.splitlines()) <= 24
+    for words in (
+        "for CUDA 12",
+        "up to CUDA 13.0",
+        "Stand-in 1, compute capability 8.6, 3.0 of 8.0 GiB free",
+        "wheel: nvidia/cudnn/lib",
+        "passed on GPU 1",
+    ):
+        assert words in done.stdout
+    assert working.contexts() == [1]
+
+
+def test_every_problem_at_once_root_cause_first(working):
+    working.wheel_file("libcudnn_cnn.so.9").unlink()
+    working.wheel_file("libcurand.so.10").write_bytes(b"")
+    done = working.cli("doctor", "--json", "absent.onnx", FAKE_GPUS=0)
+    report = json.loads(done.stdout)
+    assert done.returncode == 1 and set(report) == KEYS and report["schema_version"] == 1
+    assert codes(report) == ["library-broken", "library-missing", "no-device", "bad-model"]
+    assert all(set(problem) == {"code", "message", "fix"} for problem in report["problems"])
+
+
+def test_fixes_agree_with_each_other_when_the_driver_is_too_old(world):
+    report = world.add_ort(13).add_driver().doctor(FAKE_VERSION=12040)
+    assert codes(report) == ["library-missing", "driver-too-old"]
+    assert report["problems"][0]["fix"] == report["problems"][1]["fix"]
+    assert "onnxruntime-gpu>=1.19,<1.27" in report["problems"][0]["fix"][-1]
+
+
+def test_verbose_shows_where_it_looked_and_what_it_turned_down(working):
+    working.write("/usr/lib64/libcublas.so.12", "junk")
+    done = working.cli("doctor", "-v", ORTBOOT_PATH=working.root / "usr/lib64")
+    assert "(ORTBOOT_PATH)" in done.stdout and "libcublas.so.12 is not a shared" in done.stdout
+    assert "Looked in" not in working.cli("doctor").stdout
+
+
+@pytest.mark.parametrize(
+    "env, code, words",
+    [
+        ({"FAKE_ORT": "crash-on-import"}, "crashed", "SIGSEGV) while importing ONNX Runtime"),
+        ({"FAKE_ORT": "abort"}, "crashed", "SIGABRT) while running the smoke model"),
+        ({"FAKE_ORT": "old-glibc"}, "ort-incompatible", "GLIBC_2.29"),
+        ({"FAKE_ORT": "drop-cuda"}, "cpu-fallback", "the stand-in's reason"),
+    ],
+)
+def test_survives_the_runtime_and_keeps_what_it_had_found(working, env, code, words):
+    report = working.doctor(**env)
+    assert codes(report) == [code] and words in report["problems"][0]["message"]
+    assert len(report["gpus"]) == 2 and report["libraries"] and not report["ok"]
+
+
+def test_hang_gets_a_sign_of_life_then_an_end(working):
+    done = working.cli("doctor", "--json", FAKE_ORT="hang", ORTBOOT_TIMEOUT=4)
+    assert "still checking" in done.stderr and codes(json.loads(done.stdout)) == ["crashed"]
+
+
+def test_process_that_keeps_the_childs_pipes_open_is_no_hang(working):
+    assert working.doctor(FAKE_ORT="start-daemon", ORTBOOT_TIMEOUT=15)["ok"]
+
+
+def test_fallback(working):
+    done = working.cli("doctor", "--fallback", "cpu", FAKE_GPUS=0)
+    assert done.returncode == 0
+    assert "passed on the CPU" in done.stdout and "[no-device]" in done.stdout
+    assert working.cli("doctor", "--fallback", "cpu", FAKE_ORT="old-glibc").returncode == 1
+
+
+def test_nothing_installed(world):
+    done = world.cli("doctor")
+    assert done.returncode == 1 and "[ort-missing]" in done.stdout and not done.stderr
+
+
+@pytest.mark.parametrize("words", [[], ["doctor", "--device", "-1"], ["doctor", "--nope"], ["run"]])
+def test_wrong_call(world, words):
+    done = world.cli(*words)
+    assert done.returncode == 2 and "usage:" in done.stderr
+
+
+def test_bad_time_limit_is_a_wrong_call(world):
+    done = world.cli("doctor", ORTBOOT_TIMEOUT="soon")
+    assert done.returncode == 2 and "ORTBOOT_TIMEOUT" in done.stderr
+
+
+@pytest.mark.parametrize("env, coloured", [({}, True), ({"NO_COLOR": "1"}, False)])
+def test_colour_only_on_a_terminal(world, env, coloured):
+    assert "\033" not in world.cli("doctor").stdout
+    ours, theirs = pty.openpty()
+    env = {**world.env, "TERM": "xterm", "NO_COLOR": "", **env}
+    subprocess.run([world.python, "-m", "ortboot", "doctor"], stdout=theirs, env=env)
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as terminal:
+        assert (b"\033[" in terminal.read(1 << 16)) == coloured
+
+
+def test_ascii_console(working):
+    done = working.cli("doctor", "модель.onnx", PYTHONIOENCODING="ascii")
+    assert done.returncode == 1 and "\\u043c" in done.stdout and not done.stderr
+
+
+def test_file_in_the_working_directory_does_not_shadow_the_childs_imports(working):
+    working.write(working.home / "elsewhere" / "json.py", "raise SystemExit(9)")
+    assert working.run("os.chdir('elsewhere'); tell(ortboot.diagnose().ok)")
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_diagnose(working, frozen):
+    ok, text, data, clean = working.run(f"""
+        sys.frozen = {frozen}
+        report = ortboot.diagnose(open("model.onnx", "rb").read())
+        tell([report.ok, str(report), report.to_dict(), "onnxruntime" not in sys.modules])
+    """)
+    assert ok and text.endswith("works on GPU 0.") and set(data) == KEYS and clean != frozen
+    assert sum(data["placement"]["cpu"].values()) >= 3, "the stand-in computes on the CPU"
+
+
+def test_report_has_typed_attributes_and_cannot_be_changed(working):
+    assert working.run("""
+        import dataclasses, pickle
+        report = pickle.loads(pickle.dumps(ortboot.diagnose("model.onnx", 1)))
+        try: report.smoke = "cpu"
+        except dataclasses.FrozenInstanceError:
+            tell([report.smoke, report.gpus[1].free_memory, report.onnxruntime.cuda,
+                  report.driver.cuda, report.libraries[0].name, report.placement.copies.to_cpu])
+    """) == ["gpu", 3 * 2**30, 12, "13.0", "libcudart.so.12", 0]
+
+
+def test_waiver_is_shown(working):
+    done = working.cli("doctor", FAKE_ARCH=61, ORTBOOT_IGNORE="gpu-unsupported")
+    assert done.returncode == 0 and "ORTBOOT_IGNORE waives [gpu-unsupported]" in done.stdout
+
+
+def test_gpu_that_this_process_holds_exclusively(working):
+    assert working.run("""
+        os.environ["FAKE_EXCLUSIVE_TO"] = str(os.getpid())
+        ortboot.create_session("model.onnx")
+        tell(ortboot.diagnose().ok)
+    """)
+
+
+def test_each_way_that_a_library_gives_its_version(working):
+    sources = {
+        "libcudart.so.12": "int cudaRuntimeGetVersion(int *v) { *v = 12040; return 0; }",
+        "libnvrtc.so.12": "int nvrtcVersion(int *a, int *b) { *a = 12, *b = 6; return 0; }",
+        "libcurand.so.10": "int curandGetProperty(int i, int *v) { *v = 10 - i; return 0; }",
+        "libcufft.so.11": "int cufftGetProperty(int i, int *v) { return 1; }",
+    }
+    for name, source in sources.items():
+        native.library(working.wheel_file(name).parent, name, source=source)
+    versions = {library["name"]: library["version"] for library in working.doctor()["libraries"]}
+    assert [versions[name] for name in sources] == ["12.4", "12.6", "10.9.8", None]

@@ -1,0 +1,46 @@
+"""Steps as the commands of each shell."""
+
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ortboot._fixes import shell
+from ortboot._machine.host import Host
+from ortboot._problem import Run, SetVariable
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.text("ab '\"$`\\!*?;&|<>()[]{}#~\n\té%"))
+def test_a_real_shell_reads_back_any_word(word):
+    line = shell.command(Run(("printf", "%s", word)), "posix")
+    assert subprocess.check_output(["sh", "-c", line]).decode() == word
+
+
+@pytest.mark.parametrize(
+    "env, expected",
+    [
+        ({"PROMPT": "$P$G"}, '"C:\\Al\'s env\\python.exe" "numpy<2"'),
+        ({}, "& 'C:\\Al''s env\\python.exe' 'numpy<2'"),
+    ],
+)
+def test_windows_shells(env, expected):
+    host = Host("windows", "x86_64", env)
+    step = Run(("C:\\Al's env\\python.exe", "numpy<2"))
+    assert shell.command(step, shell.shell_of(host)) == expected
+
+
+@pytest.mark.parametrize(
+    "kind, value, expected",
+    [
+        ("posix", "a b", "export NAME='a b'"),
+        ("posix", "", "unset NAME"),
+        ("cmd", "a;%b%", 'set "NAME=a;"^%"b"^%""'),
+        ("cmd", "", "set NAME="),
+        ("powershell", "plain", "$env:NAME = 'plain'"),
+        ("powershell", "Al\u2019s", "$env:NAME = 'Al\u2019\u2019s'"),
+    ],
+)
+def test_variables(kind, value, expected):
+    assert shell.command(SetVariable("NAME", value), kind) == expected

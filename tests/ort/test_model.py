@@ -1,0 +1,54 @@
+"""The user's model. The verdicts come from the real CPU runtime's words."""
+
+import onnx
+import pytest
+from support import models
+
+SOUND = models.matmul().SerializeToString()
+
+
+@pytest.mark.parametrize(
+    "content, words",
+    [
+        (b"", "is empty"),
+        (b"hello, world", "is not ONNX"),
+        (SOUND[:200], "truncated"),
+        (b"<!DOCTYPE html>", "web page"),
+        (b"PK\x03\x04", "PyTorch checkpoint"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "lfs pull"),
+        (models.matmul(ir_version=99).SerializeToString(), "is newer than this ONNX Runtime"),
+        (models.matmul(opset=99).SerializeToString(), "newer opset"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_file(working, content, words):
+    (working.home / "model.onnx").write_bytes(content)
+    problem = working.error("ortboot.create_session('model.onnx')")
+    assert problem["code"] == "bad-model" and words in problem["text"]
+
+
+@pytest.mark.parametrize(
+    "path, words", [("absent.onnx", "does not exist"), (".", "not a file"), ("", "does not exist")]
+)
+def test_bad_path(working, path, words):
+    assert words in working.error(f"ortboot.create_session({path!r})")["text"]
+
+
+def test_external_data(working):
+    path = str(working.home / "model.onnx")
+    onnx.save(models.matmul(), path, save_as_external_data=True, location="weights.bin")
+    call = "ortboot.create_session('model.onnx')"
+    assert working.run(f"tell(attempt(lambda: {call}))") is None
+    (working.home / "weights.bin").unlink()
+    problem = working.error(call)
+    assert "lacks its external data" in problem["text"] and "weights.bin" in problem["text"]
+    from_bytes = working.error("ortboot.create_session(open('model.onnx', 'rb').read())")
+    assert "Pass the model as a path" in from_bytes["text"]
+
+
+def test_model_proto(working):
+    working.borrow_all()
+    code = (
+        "import onnx; tell(ortboot.create_session(onnx.load('model.onnx')).get_outputs()[0].name)"
+    )
+    assert working.run(code) == "y"

@@ -1,0 +1,179 @@
+"""Options, placement and error text, from released CUDA providers on libraries that do nothing."""
+
+import pytest
+from onnx import helper
+from support import machine, models, smoke_models, stub_cuda
+
+pytestmark = pytest.mark.provider
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+SESSION = "ortboot.create_session('model.onnx')"
+# Each release and its CUDA. In 1.15 only a profile tells where nodes ran, in 1.20 the constructor
+# cannot be told not to retry, and 1.32 opens cuDNN late.
+RELEASES = {"1.15.1": 11, "1.20.2": 12, "1.23.2": 12, "1.32.0": 13}
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def installed(release, linux_with_gcc):
+    if not machine.uv():
+        pytest.skip("needs uv")
+    with machine.workspace() as home:
+        yield stub_cuda.install(home, release, RELEASES[release])
+
+
+@pytest.fixture
+def provider(installed, tmp_path):
+    return stub_cuda.use(installed, tmp_path)
+
+
+def test_options_arrive_on_the_device(provider):
+    echoed = provider.run(f"""
+        options = dict(cuda_mem_limit="2GiB", cudnn_conv_algo_search="heuristic",
+                       arena_extend_strategy=1, do_copy_in_default_stream="no")
+        session = ortboot.create_session("model.onnx", 1, providers=[("cuda", options), "cpu"])
+        tell(session.get_provider_options()["{CUDA}"])
+    """)
+    expected = {
+        "device_id": "1",
+        "gpu_mem_limit": str(2**31),
+        "cudnn_conv_algo_search": "HEURISTIC",
+        "arena_extend_strategy": "kSameAsRequested",
+        "do_copy_in_default_stream": "0",
+    }
+    assert {name: echoed[name] for name in expected} == expected
+
+
+def test_no_option_is_refused_or_falsely_reported_dropped(provider):
+    tried, problems = provider.run("""
+        from ortboot._facts.providers import CUDA, OPTIONS
+        from ortboot._machine.ort_install import installed_release
+        samples = {"flag": [0, 1], "count": [1], "bytes": [2**26]}
+        tried, problems = 0, {}
+        for name, option in OPTIONS[CUDA].items():
+            # This one means nothing without the address of a stream.
+            if (1, option.since) <= installed_release() and name != "has_user_compute_stream":
+                for value in samples.get(option.kind, []):
+                    tried += 1
+                    problem = attempt(ortboot.create_session, "model.onnx", validate=False,
+                                      provider_options={name: value})
+                    if problem: problems[f"{name}={value}"] = problem["text"]
+        tell([tried, problems])
+    """)
+    assert tried >= 16 and problems == {}
+
+
+def test_providers_preloads_and_suits_a_plain_session(provider):
+    assert provider.run("""
+        import onnxruntime
+        lists = [ortboot.providers(), ortboot.providers(1, gpu_mem_limit="1G")]
+        ortboot.require_gpu(onnxruntime.InferenceSession("model.onnx", providers=lists[1]), 1)
+        tell(lists)
+    """) == [[CUDA, CPU], [[CUDA, {"device_id": "1", "gpu_mem_limit": str(2**30)}], CPU]]
+
+
+def test_patch_respells_a_librarys_options(provider):
+    echoed = provider.run(f"""
+        ortboot.patch(1)
+        import onnxruntime
+        providers = [("{CUDA}", {{"cuda_mem_limit": "1G", "device_id": 0}}), "{CPU}"]
+        session = onnxruntime.InferenceSession("model.onnx", providers=providers)
+        tell(session.get_provider_options()["{CUDA}"])
+    """)
+    assert (echoed["device_id"], echoed["gpu_mem_limit"]) == ("1", str(2**30))
+
+
+def test_placement(provider):
+    (provider.home / "half.onnx").write_bytes(models.half_on_the_cpu().SerializeToString())
+    report = provider.doctor("half.onnx")
+    assert report["ok"] and report["placement"] == {
+        "gpu": {"Abs": 1, "Cast": 1, "Mul": 1},
+        "cpu": {"DynamicQuantizeLinear": 1},
+        "copies": {"to_cpu": 1, "to_gpu": 2},
+    }
+
+
+def test_placement_of_a_model_that_is_all_on_the_gpu(provider, release):
+    named = {"Conv": 1, "MatMul": 1, "Abs": 1} if release == "1.32.0" else {"(all)": 3}
+    assert provider.doctor("model.onnx")["placement"] == {
+        "gpu": named,
+        "cpu": {},
+        "copies": {"to_cpu": 0, "to_gpu": 0},
+    }
+
+
+def test_smoke_model_with_a_node_on_the_cpu_is_no_proof(provider):
+    model = smoke_models.build(conv=True)
+    model.graph.node[-1].output[0] = "magnitude"
+    # CUDA has no kernel for it, and it leaves these values as they are.
+    model.graph.node.append(helper.make_node("Celu", ["magnitude"], ["y"]))
+    model.opset_import[0].version = 12
+    (provider.home / "smoke.onnx").write_bytes(model.SerializeToString())
+    problem = provider.run("""
+        from ortboot._ort import smoke
+        smoke.WITH_CONV = os.path.abspath("smoke.onnx")
+        tell(attempt(ortboot.create_session, "model.onnx"))
+    """)
+    assert problem["code"] == "cpu-fallback"
+
+
+@pytest.mark.parametrize("validate", [True, "isolated"])
+@pytest.mark.parametrize(
+    "env, code, words",
+    [
+        ({"STUB_RESULT": ""}, "smoke-failed", "result is wrong"),
+        ({"STUB_FAIL": "cudaMalloc 2"}, "out-of-memory", "3072 of 8192 MiB free"),
+        ({"STUB_FAIL": "cudaLaunchKernel 209"}, "gpu-unsupported", "no kernel image"),
+        ({"STUB_FAIL": "cublasCreate_v2 1"}, "smoke-failed", "CUBLAS failure 1"),
+        ({"STUB_FAIL": "cudnnCreate 1002"}, "library-mismatch", "SUBLIBRARY_VERSION_MISMATCH"),
+    ],
+    ids=lambda value: " ".join(value.values()) if isinstance(value, dict) else "",
+)
+def test_failure_is_recognised(provider, validate, env, code, words):
+    problem = provider.error(f"ortboot.create_session('model.onnx', validate={validate!r})", **env)
+    assert problem["code"] == code and words in problem["text"]
+
+
+def test_same_fault_has_the_same_fix_on_every_path(provider):
+    *fixes, [reported] = provider.run(
+        """
+        fixes = [attempt(ortboot.create_session, "model.onnx", validate=validate)["fix"]
+                 for validate in ("isolated", False, True)]
+        ortboot.patch()
+        import onnxruntime
+        fixes.append(attempt(onnxruntime.InferenceSession, "model.onnx")["fix"])
+        tell([*fixes, [problem.fix for problem in ortboot.diagnose().problems]])
+        """,
+        STUB_FAIL="cudaSetDevice 209",
+    )
+    assert "onnxruntime-gpu" in reported[-1] and fixes == [reported] * 4
+
+
+def test_original_exception_is_chained_and_no_banner_is_printed(provider):
+    done = provider.command(
+        provider.python, provider.script(SESSION), STUB_FAIL="cudaSetDevice 999"
+    )
+    original, _, ours = done.stderr.partition("The above exception was the direct cause")
+    assert done.stdout == "" and "CUDA failure 999" in original
+    assert "\nortboot.OrtbootError: [smoke-failed]" in ours
+    assert "_problem.Failure" not in done.stderr
+
+
+def test_run_does_not_move_to_the_cpu(provider):
+    assert provider.run(f"""
+        import numpy
+        session = {SESSION}
+        os.environ["STUB_FAIL"] = "cublasSgemm_v2 13"
+        try:
+            session.run(None, {{i.name: numpy.ones(i.shape, "f") for i in session.get_inputs()}})
+        except Exception as cause:
+            tell(["CUBLAS failure 13" in str(cause), session.get_providers()[0]])
+    """) == [True, CUDA]
+
+
+def test_failure_during_anothers_stream_capture_is_retried(provider):
+    code = f"tell({SESSION}.get_providers()[0])"
+    assert provider.run(code, STUB_FAIL="cudaSetDevice 900 2") == CUDA

@@ -1,0 +1,38 @@
+"""The smoke model, on the CPU wheel dressed up as a GPU wheel."""
+
+from pathlib import Path
+
+import onnx
+import pytest
+from support import smoke_models
+
+from ortboot._ort import smoke
+
+SESSION = "ortboot.create_session('model.onnx')"
+
+
+@pytest.mark.parametrize(
+    "conv, operators", [(True, ["Conv", "MatMul", "Abs"]), (False, ["MatMul", "Abs"])]
+)
+def test_smoke_model_is_what_its_generator_makes(conv, operators):
+    shipped = onnx.load(str(Path(smoke.__file__).with_name(smoke_models.FILES[conv])))
+    onnx.checker.check_model(shipped, full_check=True)
+    assert shipped == smoke_models.build(conv)
+    assert (shipped.ir_version, shipped.opset_import[0].version) == (6, 11)
+    assert [node.op_type for node in shipped.graph.node] == operators
+
+
+@pytest.mark.parametrize("fault", ["wrong", "nan"])
+def test_result_is_compared(working, fault):
+    problem = working.error(SESSION, FAKE_ORT=fault)
+    assert problem["code"] == "smoke-failed" and "result is wrong" in problem["text"]
+
+
+def test_right_result_from_the_cpu_is_no_proof(working):
+    problem = working.error(SESSION, FAKE_ORT="nodes-on-cpu")
+    assert problem["code"] == "cpu-fallback" and "assigned to the default CPU" in problem["text"]
+
+
+def test_right_result_from_the_cpu_is_no_proof_where_only_a_profile_tells(world):
+    problem = world.add_ort(version="1.15.1").add_wheels().add_driver().error(SESSION)
+    assert problem["text"] == "[cpu-fallback] ONNX Runtime ran the smoke model on the CPU."

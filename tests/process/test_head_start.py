@@ -1,0 +1,103 @@
+"""Background work and threads."""
+
+import pytest
+from support import native
+
+CUDA = "CUDAExecutionProvider"
+
+
+def test_warm_up_returns_while_the_driver_is_still_starting(working):
+    assert working.run(
+        """
+        import threading
+        ortboot.warm_up(1)
+        assert "onnxruntime" not in sys.modules
+        log = os.environ["FAKE_LOG"]
+        assert not os.path.exists(log) or "context" not in open(log).read()
+        ortboot.create_session("model.onnx", 1)
+        tell([thread.name for thread in threading.enumerate()])
+        """,
+        FAKE_DELAY_MS=700,
+    ) == ["MainThread"]
+    assert working.contexts() == [1]
+
+
+@pytest.mark.parametrize(
+    "env, code", [({"FAKE_GPUS": 0}, "no-device"), ({"FAKE_CONTEXT": 2}, "out-of-memory")]
+)
+def test_background_error_surfaces_in_the_caller(working, env, code):
+    script = working.script(
+        "ortboot.warm_up(); tell(attempt(ortboot.create_session, 'model.onnx'))"
+    )
+    done = working.command(working.python, script, **env)
+    assert f'"code": "{code}"' in done.stdout and not done.stderr
+
+
+def test_warm_up_on_a_broken_installation_is_silent_and_starts_nothing(working):
+    working.wheel_file("libcudnn.so.9").unlink()
+    problem = working.error("ortboot.warm_up() or ortboot.create_session('model.onnx')")
+    assert problem["code"] == "library-missing" and working.driver_calls() == []
+
+
+def test_interpreter_exits_cleanly_during_warm_up(working):
+    done = working.command(working.python, working.script("ortboot.warm_up()"), FAKE_DELAY_MS=300)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert working.contexts()
+
+
+@pytest.mark.parametrize("first", ["", "import onnxruntime"])
+def test_plain_session_right_after_warm_up_finds_every_library(working, first):
+    slow = "#include <unistd.h>\n__attribute__((constructor)) void slow(void) { usleep(500000); }"
+    native.library(working.site / "nvidia/cuda_runtime/lib", "libcudart.so.12", source=slow)
+    assert CUDA in working.run(f"""
+        {first}
+        ortboot.warm_up()
+        import onnxruntime
+        tell(onnxruntime.InferenceSession("model.onnx", providers=["{CUDA}"]).get_providers())
+    """)
+
+
+def test_smoke_model_never_runs_beside_the_creation_of_a_session(working):
+    """The stand-in drops CUDA from any session that is created during a run."""
+    devices = working.run(
+        f"""
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+        def create(index):
+            time.sleep(0.04 * index)
+            session = ortboot.create_session("model.onnx", index % 2, validate=index % 3 == 0)
+            return session.get_provider_options()["{CUDA}"]["device_id"]
+        tell(list(ThreadPoolExecutor(16).map(create, range(16))))
+        """,
+        FAKE_ORT="capture",
+    )
+    assert devices == ["0", "1"] * 8
+
+
+def test_exception_of_a_job_goes_to_the_log(working):
+    script = working.script("""
+        import logging
+        logging.basicConfig(level="INFO")
+        attempt(ortboot.create_session, "model.onnx")
+    """)
+    log = working.command(working.python, script, FAKE_INIT=999).stderr
+    assert "INFO:ortboot:the background job 'GPU 0' failed: CUDA failure 999" in log
+
+
+def test_libraries_that_a_job_loaded_are_not_resolved_again(working):
+    sources = working.run(
+        "ortboot.warm_up(); tell([x.source for x in ortboot.preload().libraries])"
+    )
+    assert set(sources) == {"wheel"}
+
+
+def test_without_threads_the_jobs_run_in_the_caller(working):
+    assert (
+        working.run("""
+        import threading
+        def refuse(thread): raise RuntimeError("can't start new thread")
+        threading.Thread.start = refuse
+        tell(ortboot.create_session("model.onnx").get_providers()[0])
+    """)
+        == CUDA
+    )

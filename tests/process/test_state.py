@@ -1,0 +1,62 @@
+"""What a forked child keeps, and what it gets afresh."""
+
+import textwrap
+
+import pytest
+
+
+def in_a_fork(machine, before, after, **env):
+    code = f"""
+import signal, threading
+from ortboot._process import state
+process = state.current()
+{textwrap.dedent(before)}
+if not os.fork():
+    signal.alarm(60)
+    tell({after})
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    return machine.run(code, **env)
+
+
+@pytest.mark.parametrize(
+    "lock", ["process.lock", "process.gate._changed", "process.device(0).asking"]
+)
+def test_lock_that_another_thread_held(working, lock):
+    before = f"holder = threading.Thread(target={lock}.acquire); holder.start(); holder.join()"
+    after = "ortboot.is_available() and bool(ortboot.create_session('model.onnx'))"
+    assert in_a_fork(working, before, after)
+
+
+def test_libraries_and_the_patch_are_kept(working):
+    before = "plan = ortboot.preload(); ortboot.patch(1); import onnxruntime"
+    options = "onnxruntime.InferenceSession('model.onnx').get_provider_options()"
+    after = f"[ortboot.preload() is plan, {options}['CUDAExecutionProvider']]"
+    assert in_a_fork(working, before, after) == [True, {"device_id": "1"}]
+
+
+def test_what_a_child_process_proved_is_kept(working):
+    assert in_a_fork(working, "ortboot.is_available()", "ortboot.is_available()")
+    assert len({who for who, _, _ in working.driver_calls()}) == 1
+
+
+def test_proof_is_no_use_once_the_parent_has_started_cuda(working):
+    before = "assert ortboot.is_available(); ortboot.create_session('model.onnx')"
+    assert in_a_fork(working, before, "ortboot.is_available()") is False
+
+
+def test_fork_waits_for_the_background_jobs(working):
+    after = "process.driver.has_context(0)"
+    assert in_a_fork(working, "ortboot.warm_up()", after, FAKE_DELAY_MS=300)
+
+
+def test_fork_that_python_is_not_told_of(working):
+    assert working.run("""
+        import ctypes
+        ortboot.create_session("model.onnx")
+        if not ctypes.PyDLL(None).fork():
+            tell(attempt(ortboot.create_session, "model.onnx")["text"])
+            os._exit(0)
+        os.wait()
+    """).startswith("[forked] This process was forked")
