@@ -73,8 +73,8 @@ def parse(file: BinaryFile) -> Binary:
         system="linux",
         processor=PROCESSORS.get(machine, f"ELF machine {machine}"),
         needed=tuple(dict.fromkeys(file.string(strings + name) for name in needed)),
-        strings=spans.get(".rodata", Span()),
-        gpu_code=spans.get(".nv_fatbin", Span()),
+        strings=spans.get(b".rodata", Span()),
+        gpu_code=spans.get(b".nv_fatbin", Span()),
         soname=file.string(strings + tags[DT_SONAME]) if DT_SONAME in tags else "",
         search_path=tuple(search_path),
     )
@@ -100,10 +100,11 @@ def _version_needs(file: BinaryFile, at: int, count: int) -> list[int]:
     return names
 
 
-def _sections(file: BinaryFile, start: int, count: int, names_index: int) -> dict[str, Span]:
+def _sections(file: BinaryFile, start: int, count: int, names_index: int) -> dict[bytes, Span]:
     try:
         table = file.table(SECTION_HEADER, start, min(count, MOST_ENTRIES))
-        _, names, _ = table[names_index]
-        return {file.string(names + name): Span(at, size) for name, at, size in table}
+        _, names_at, names_size = table[names_index]
+        names = file.read(names_at, names_size)
     except (BinaryError, IndexError):
         return {}  # the loader never looks at sections, so their loss is no reason to refuse
+    return {names[name : names.find(b"\0", name)]: Span(at, size) for name, at, size in table}

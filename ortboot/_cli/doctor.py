@@ -7,12 +7,13 @@ import itertools
 import json
 import os
 import sys
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from ortboot._api.diagnose import make_report
 from ortboot._cli import common
 from ortboot._doctor import text
-from ortboot._doctor.report import Report
+
+if TYPE_CHECKING:
+    from ortboot._doctor.report import Report
 
 HELP = "check the GPU, and print what to do if it fails"
 FIRST_SIGNS_OF_LIFE, THEN_EVERY = (3, 10), 30  # seconds
@@ -30,6 +31,8 @@ def set_up(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from ortboot._api.diagnose import make_report  # slow, and `ortboot run` should start at once
+
     try_cpu = arguments.fallback == "cpu"
     report = make_report(
         arguments.model, arguments.device, try_cpu=try_cpu, tick=_SignsOfLife().tick

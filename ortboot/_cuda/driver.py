@@ -77,9 +77,12 @@ class Driver:
     def info_without_loading(self) -> DriverInfo | None:
         host = self._host()
         path = driver_file(host)
-        if not path:
-            return None
-        return self.info() if path in host.loaded else driver_by_its_name(path)
+        if path not in host.loaded:
+            return driver_by_its_name(path) if path else None
+        try:
+            return self.info()
+        except Failure:
+            return None  # this is asked while another problem is explained, which must stand
 
     def is_forked(self) -> bool:
         return self._started_in not in (None, os.getpid())

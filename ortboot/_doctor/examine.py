@@ -20,7 +20,6 @@ from ortboot._doctor.findings import (
     RejectedCopy,
     SearchedFolder,
 )
-from ortboot._facts.libraries import DRIVER_NAMES
 from ortboot._facts.providers import CPU, CUDA
 from ortboot._machine.loader_path import driver_release
 from ortboot._ort import placement, smoke
@@ -58,8 +57,12 @@ class _Doctor:
         self._problems = list(exam.resolution.problems)
 
     def run(self) -> Findings:
-        # The machine is described first, so that a crash in ONNX Runtime does not lose it.
-        self._attempt("starting the driver", self._describe_machine)
+        # A first look at the machine, so that a crash in ONNX Runtime does not lose its faults.
+        for check in checks.OF_THE_MACHINE:
+            self._check(check)
+            self._describe_machine()
+        self._attempt("asking for the GPUs' free memory", self._describe_memory)
+
         for check in checks.ALL:
             if not (check.only_if_sound and self._problems):
                 self._check(check)
@@ -74,8 +77,6 @@ class _Doctor:
         self._attempt(check.doing, lambda: self._add(check.run(self._exam)))
         if check is checks.LOAD:
             self._attempt("asking the libraries for their versions", self._describe_libraries)
-        elif check is checks.CONTEXT:
-            self._attempt("asking for the GPUs' free memory", self._describe_memory)
         elif check is checks.SMOKE_MODEL and not self._problems:
             self._note(smoke="gpu")
 
@@ -103,13 +104,13 @@ class _Doctor:
         return Findings(self._facts, tuple(self._problems), self._exam.target)
 
     def _describe_machine(self) -> None:
-        if self._exam.target.system not in DRIVER_NAMES:
-            return
-        driver = self._exam.process.driver
-        info = driver.info()
-        cuda = "{}.{}".format(*info.cuda) if info.cuda else None
-        self._note(driver=DriverFacts(driver_release(info.path), cuda, info.path))
-        self._note(gpus=tuple(GpuFacts(gpu.id, gpu.name, gpu.capability) for gpu in driver.start()))
+        driver = self._exam.target.driver
+        if driver:
+            cuda = "{}.{}".format(*driver.cuda) if driver.cuda else None
+            self._note(driver=DriverFacts(driver_release(driver.path), cuda, driver.path))
+        self._note(
+            gpus=tuple(GpuFacts(gpu.id, gpu.name, gpu.capability) for gpu in self._exam.gpus)
+        )
 
     def _describe_memory(self) -> None:
         gpus = []

@@ -19,6 +19,7 @@ from ortboot._problem import Problem
 from ortboot._process import head_start, libraries
 from ortboot._process.device import SmokeRun
 from ortboot._process.state import Process
+from ortboot._target import Gpu
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, SessionOptions
@@ -42,6 +43,7 @@ class Examination:
         self.sess_options = sess_options
         self.resolution = resolution
         self.target = this_python(resolution.host)
+        self.gpus: list[Gpu] = []
         self.ort: Ort | None = None
 
     def with_free_memory(self, problem: Problem) -> Problem:
@@ -80,10 +82,10 @@ def _driver(exam: Examination) -> Iterable[Problem]:
 def _gpu(exam: Examination) -> Iterable[Problem]:
     if exam.target.driver is None:
         return ()
-    gpus = exam.process.driver.start()
-    if exam.device_id >= len(gpus):
-        return [compatibility.no_such_gpu(exam.device_id, gpus, os.environ)]
-    exam.target = exam.target._replace(gpu=gpus[exam.device_id])
+    exam.gpus = exam.process.driver.start()
+    if exam.device_id >= len(exam.gpus):
+        return [compatibility.no_such_gpu(exam.device_id, exam.gpus, os.environ)]
+    exam.target = exam.target._replace(gpu=exam.gpus[exam.device_id])
     return compatibility.gpu_problems(exam.resolution, exam.target)
 
 
@@ -124,10 +126,11 @@ FILES = Check("reading the installed files", _files)
 LOAD = Check("loading the libraries", _load)
 IMPORT = Check("importing ONNX Runtime", _import)
 DRIVER = Check("checking the driver", _driver)
-GPU = Check("checking the GPU", _gpu)
+GPU = Check("starting the driver", _gpu)
 CONTEXT = Check("starting the GPU", _context)
 CUDA_PROVIDER = Check("looking for the CUDA provider", _cuda_provider, only_if_sound=True)
 SMOKE_MODEL = Check("running the smoke model", _smoke_model, only_if_sound=True)
 
-BEFORE_SMOKE_MODEL = (FILES, LOAD, IMPORT, DRIVER, GPU, CONTEXT, CUDA_PROVIDER)
+OF_THE_MACHINE = (DRIVER, GPU, CONTEXT)  # these need no library loaded
+BEFORE_SMOKE_MODEL = (FILES, LOAD, IMPORT, *OF_THE_MACHINE, CUDA_PROVIDER)
 ALL = (*BEFORE_SMOKE_MODEL, SMOKE_MODEL)

@@ -167,3 +167,9 @@ def test_each_way_that_a_library_gives_its_version(working):
         native.library(working.wheel_file(name).parent, name, source=source)
     versions = {library["name"]: library["version"] for library in working.doctor()["libraries"]}
     assert [versions[name] for name in sources] == ["12.4", "12.6", "10.9.8", None]
+
+
+def test_crash_on_import_does_not_hide_the_machines_faults(working):
+    report = working.doctor(FAKE_ORT="crash-on-import", FAKE_ARCH=61, FAKE_VERSION=11080)
+    assert codes(report) == ["driver-too-old", "gpu-unsupported", "crashed"]
+    assert report["gpus"][0]["free_memory"] == 3 * 2**30
