@@ -62,10 +62,8 @@ class Primer:
         """Freeing waits for the whole GPU, so call this in the foreground, once all is quiet."""
         if not self._held:
             return
-        if (
-            self._driver.call("cuCtxPushCurrent_v2", self._driver.context(self._device_id))
-            != SUCCESS
-        ):
+        context = self._driver.context(self._device_id)
+        if self._driver.call("cuCtxPushCurrent_v2", context) != SUCCESS:
             return
         while self._held:
             destroy, handle = self._held.pop()
@@ -91,19 +89,10 @@ class Primer:
             for kind in ("Tensor", "Filter", "Convolution")
         )
         batch, padding, stride, dilation = 1, (1, 1), (1, 1), (1, 1)
-        sizes: tuple[int, ...] = (batch, SIDE, SIDE, SIDE)
-        _call(
-            cudnn, "cudnnSetTensor4dDescriptor", image, CUDNN_TENSOR_NCHW, CUDNN_DATA_FLOAT, *sizes
-        )
-        sizes = (SIDE, SIDE, KERNEL_SIDE, KERNEL_SIDE)
-        _call(
-            cudnn,
-            "cudnnSetFilter4dDescriptor",
-            weights,
-            CUDNN_DATA_FLOAT,
-            CUDNN_TENSOR_NCHW,
-            *sizes,
-        )
+        images = (CUDNN_TENSOR_NCHW, CUDNN_DATA_FLOAT, batch, SIDE, SIDE, SIDE)
+        _call(cudnn, "cudnnSetTensor4dDescriptor", image, *images)
+        kernels = (CUDNN_DATA_FLOAT, CUDNN_TENSOR_NCHW, SIDE, SIDE, KERNEL_SIDE, KERNEL_SIDE)
+        _call(cudnn, "cudnnSetFilter4dDescriptor", weights, *kernels)
         settings = (*padding, *stride, *dilation, CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT)
         _call(cudnn, "cudnnSetConvolution2dDescriptor", conv, *settings)
 

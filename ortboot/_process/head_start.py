@@ -80,19 +80,18 @@ def _start_primers(
     def prime(primer: Primer) -> None:
         loaded = library_job.wait() if library_job else resolution
         driver_job.wait()
-        # A call into a cuDNN that is not whole and sound can abort the process.
-        if (
-            loaded
-            and loaded.files == resolution.files
-            and not loaded.problems
-            and not loaded.waived
-        ):
+        if loaded and _is_safe_to_call(loaded, resolution):
             primer.prime()
 
     for file in filter(is_worth_priming, resolution.files):
         primer = Primer(process.driver, device_id, file)
         process.primers.append(primer)
         process.jobs.start(f"first use of {file.name}", functools.partial(prime, primer))
+
+
+def _is_safe_to_call(loaded: Resolution, planned: Resolution) -> bool:
+    """A call into a cuDNN that is not whole and sound can abort the process."""
+    return loaded.files == planned.files and not loaded.problems and not loaded.waived
 
 
 class _ImportGate:

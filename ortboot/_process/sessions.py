@@ -31,9 +31,8 @@ def on_gpu(
     smoke: bool = True,
 ) -> T:
     """Raises the root cause, with the target as far as the checks had learnt it."""
-    exam = Examination(
-        process, head_start.start(process, request, device_id), device_id, sess_options
-    )
+    resolution = head_start.start(process, request, device_id)
+    exam = Examination(process, resolution, device_id, sess_options)
     try:
         ort = _check_all_but_the_smoke_model(exam)
         # Building comes before the smoke model, because only it can overlap with the primers.

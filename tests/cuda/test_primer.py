@@ -90,3 +90,9 @@ def test_cudnn_8_is_never_called(world):
     native.library(world.site / "nvidia/cudnn/lib", "libcudnn.so.8", source=SOURCE)
     assert "TOLD null" in create_session(world).stdout
     assert calls(world, "cudnn") == []
+
+
+def test_libraries_with_a_waived_flaw_are_never_called(logging_libraries):
+    logging_libraries.wheel_file("libcudnn_adv.so.9").unlink()
+    done = create_session(logging_libraries, ORTBOOT_IGNORE="library-missing")
+    assert "TOLD null" in done.stdout and calls(logging_libraries, "cublas", "cudnn") == []

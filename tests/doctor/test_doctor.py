@@ -173,3 +173,20 @@ def test_crash_on_import_does_not_hide_the_machines_faults(working):
     report = working.doctor(FAKE_ORT="crash-on-import", FAKE_ARCH=61, FAKE_VERSION=11080)
     assert codes(report) == ["driver-too-old", "gpu-unsupported", "crashed"]
     assert report["gpus"][0]["free_memory"] == 3 * 2**30
+
+
+def test_memory_of_the_other_gpus_comes_from_nvml(working):
+    source = """
+        int nvmlInit_v2(void) { return 0; }
+        int nvmlShutdown(void) { return 0; }
+        int nvmlDeviceGetHandleByPciBusId_v2(char *address, long *gpu) {
+            return *gpu = address[6] - '0', 0;
+        }
+        int nvmlDeviceGetMemoryInfo(long gpu, unsigned long long *memory) {
+            return memory[0] = 900 + gpu, memory[1] = 500, memory[2] = 400 + gpu, 0;
+        }
+    """
+    native.library(working.home / "driver", "libnvidia-ml.so.1", source=source)
+    other = working.doctor()["gpus"][1]
+    assert (other["free_memory"], other["total_memory"]) == (500, 901)
+    assert working.contexts() == [0]

@@ -63,6 +63,8 @@ def test_hidden_device(gpu):
 def test_bad_device_id(gpu):
     assert gpu.error("ortboot.create_session('model.onnx', 99)")["code"] == "bad-device-id"
     assert gpu.run("tell([ortboot.is_available(0), ortboot.is_available(99)])") == [True, False]
+    first = gpu.doctor("--device", 99)["gpus"][0]  # with no context, so from NVML
+    assert 0 < first["free_memory"] <= first["total_memory"]
 
 
 @pytest.mark.parametrize(

@@ -52,3 +52,11 @@ def test_model_proto(working):
         "import onnx; tell(ortboot.create_session(onnx.load('model.onnx')).get_outputs()[0].name)"
     )
     assert working.run(code) == "y"
+
+
+def test_every_missing_data_file_is_named_where_onnx_is_installed(working):
+    working.borrow_all()
+    path = str(working.home / "model.onnx")
+    onnx.save(models.matmul(), path, save_as_external_data=True, location="weights.bin")
+    (working.home / "weights.bin").unlink()
+    assert "Missing: weights.bin" in working.error("ortboot.create_session('model.onnx')")["text"]

@@ -63,6 +63,11 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     return ready();
 }
 
+int cuDeviceGetPCIBusId(char *address, int size, int device) {
+    snprintf(address, size, "0000:0%d:00.0", device);
+    return ready();
+}
+
 int cuDevicePrimaryCtxRetain(void **context, int device) {
     int owner = setting("FAKE_EXCLUSIVE_TO", 0);
     record("context", device);
