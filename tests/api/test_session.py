@@ -147,3 +147,8 @@ def test_traceback_after_a_fallback_shows_nothing_internal(working, model, last_
     script = working.script(f"ortboot.create_session({model!r}, 9, fallback='cpu')")
     stderr = working.command(working.python, "-W", "error::RuntimeWarning", script).stderr
     assert f"\n{last_line}" in stderr and "_problem.Failure" not in stderr
+
+
+def test_mistake_that_shows_only_on_the_gpu_does_not_fall_back(working):
+    call = "ortboot.create_session('model.onnx', providers=['cuda', 'NoSuch'], fallback='cpu')"
+    assert working.error(call)["text"] == "[bad-option] There is no provider 'NoSuch'."

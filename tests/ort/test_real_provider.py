@@ -162,18 +162,24 @@ def test_original_exception_is_chained_and_no_banner_is_printed(provider):
     assert "_problem.Failure" not in done.stderr
 
 
-def test_run_does_not_move_to_the_cpu(provider):
-    assert provider.run(f"""
-        import numpy
-        session = {SESSION}
-        os.environ["STUB_FAIL"] = "cublasSgemm_v2 13"
-        try:
-            session.run(None, {{i.name: numpy.ones(i.shape, "f") for i in session.get_inputs()}})
-        except Exception as cause:
-            tell(["CUBLAS failure 13" in str(cause), session.get_providers()[0]])
-    """) == [True, CUDA]
-
-
 def test_failure_during_anothers_stream_capture_is_retried(provider):
     code = f"tell({SESSION}.get_providers()[0])"
     assert provider.run(code, STUB_FAIL="cudaSetDevice 900 2") == CUDA
+
+
+# Before 1.20 the provider has no failure of the kind that run() tries again.
+@pytest.mark.parametrize("release", ["1.20.2", "1.23.2", "1.32.0"], indirect=True)
+def test_run_does_not_move_to_the_cpu(provider):
+    ours, plain = provider.run(f"""
+        ours = {SESSION}
+        import numpy, onnxruntime
+        plain = onnxruntime.InferenceSession("model.onnx", providers=["{CUDA}"])
+        os.environ["STUB_FAIL"] = "cudnnBackendFinalize 5000"
+        def run(session):
+            feed = {{x.name: numpy.ones(x.shape, "float32") for x in session.get_inputs()}}
+            try: session.run(None, feed)
+            except Exception as cause: return [type(cause).__name__, session.get_providers()[0]]
+            return [None, session.get_providers()[0]]
+        tell([run(ours), run(plain)])
+    """)
+    assert (ours, plain) == (["EPFail", CUDA], [None, CPU])

@@ -1,7 +1,6 @@
 """Background work and threads."""
 
 import pytest
-from support import native
 
 CUDA = "CUDAExecutionProvider"
 
@@ -47,9 +46,13 @@ def test_interpreter_exits_cleanly_during_warm_up(working):
 
 @pytest.mark.parametrize("first", ["", "import onnxruntime"])
 def test_plain_session_right_after_warm_up_finds_every_library(working, first):
-    slow = "#include <unistd.h>\n__attribute__((constructor)) void slow(void) { usleep(500000); }"
-    native.library(working.site / "nvidia/cuda_runtime/lib", "libcudart.so.12", source=slow)
+    # The delay is between loads: inside one, the loader's own lock would hold the import back.
     assert CUDA in working.run(f"""
+        import time
+        from ortboot._process import state
+        loader = state.current().loader
+        load = loader.load
+        loader.load = lambda path: time.sleep(0.15) or load(path)
         {first}
         ortboot.warm_up()
         import onnxruntime
