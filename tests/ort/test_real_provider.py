@@ -167,7 +167,7 @@ def test_failure_during_anothers_stream_capture_is_retried(provider):
     assert provider.run(code, STUB_FAIL="cudaSetDevice 900 2") == CUDA
 
 
-# Before 1.20 the provider has no failure of the kind that run() tries again.
+# The fault is in cuDNN's graph API, which the provider uses from 1.20.
 @pytest.mark.parametrize("release", ["1.20.2", "1.23.2", "1.32.0"], indirect=True)
 def test_run_does_not_move_to_the_cpu(provider):
     ours, plain = provider.run(f"""
