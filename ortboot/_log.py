@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import sys
 import warnings
+from contextvars import ContextVar
+
+from ortboot._text import printable
+
+# Set in a thread that works for a caller, who gives the warnings so that they point at its line.
+held_warnings: ContextVar[list[Warning] | None] = ContextVar("held_warnings", default=None)
 
 
 def warn(warning: Warning) -> None:
     """Warn, pointing at the first line outside this package."""
+    held = held_warnings.get()
+    if held is not None:
+        held.append(warning)
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("ortboot."):
         frame, level = frame.f_back, level + 1
@@ -20,4 +30,4 @@ def log(message: str) -> None:
     if "logging" in sys.modules:
         import logging
 
-        logging.getLogger("ortboot").info("%s", message)
+        logging.getLogger("ortboot").info("%s", "\n".join(map(printable, message.split("\n"))))

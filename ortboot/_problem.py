@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Iterable, Mapping, NamedTuple
 
+from ortboot._text import printable
+
 if TYPE_CHECKING:
     from ortboot._target import Target
 
@@ -12,8 +14,10 @@ LIBRARY_CODES = ("library-broken", "library-missing", "library-mismatch")
 # Causes come before their effects, so that sorting by this puts the root cause first.
 CODES = (
     "bad-option",
+    "process-limit",
     *ORT_CODES,
     *LIBRARY_CODES,
+    "restart-needed",
     "driver-missing",
     "driver-broken",
     "driver-too-old",
@@ -21,10 +25,12 @@ CODES = (
     "bad-device-id",
     "gpu-unsupported",
     "forked",
+    "context-lost",
     "out-of-memory",
     "smoke-failed",
     "crashed",
     "cpu-fallback",
+    "session-failed",
     "bad-model",
 )
 CURED_BY_INSTALLING = (*ORT_CODES, *LIBRARY_CODES, "driver-too-old", "gpu-unsupported")
@@ -48,20 +54,24 @@ class Problem(NamedTuple):
     summary: str
     evidence: tuple[str, ...] = ()
     steps: tuple[Run | SetVariable, ...] = ()  # the fix; `_fixes` adds those that install things
-    culprits: tuple[str, ...] = ()  # the families of libraries at fault, or "numpy"
+    culprits: tuple[
+        str, ...
+    ] = ()  # the families of libraries at fault, "numpy", "driver" or "host"
     predicted: bool = False  # from files or tables rather than seen, so it can be waived
+    passing: bool = False  # a shortage, which a later try may not meet
     driver_status: int | None = None  # the CUresult that showed it
     loader_error: OSError | None = None  # for the error to chain, however late it is made
+    referral: str = ""  # a sentence that sends the user to the doctor, who leaves it out
 
     @property
     def message(self) -> str:
         lines = [self.summary]
-        for item in self.evidence:
-            lines += [line for line in item.splitlines() if line]
+        for item in (*self.evidence, self.referral):
+            lines += [line.expandtabs() for line in item.splitlines() if line]
         if self.predicted:
             variable = f"ORTBOOT_IGNORE={self.code}"
             lines.append(f"If this set-up is known to work, {variable} skips the check.")
-        return "\n  ".join(lines)
+        return "\n  ".join(map(printable, lines))
 
     def with_evidence(self, *more: str) -> Problem:
         return self._replace(evidence=(*self.evidence, *more))
@@ -83,6 +93,22 @@ def bad_option(summary: str, *evidence: str) -> Failure:
     return Failure(Problem("bad-option", summary, evidence))
 
 
+def restart_needed(*changes: str) -> Problem:
+    summary = "The installation has been changed, but this process still runs the old files."
+    return Problem(
+        "restart-needed", summary, (*changes, "Restart Python, or the notebook's kernel.")
+    )
+
+
+def raised_in(exception: BaseException, *packages: str) -> bool:
+    """Tells a library's exception from one that the caller's signal handler raised inside it."""
+    innermost = exception.__traceback__
+    while innermost and innermost.tb_next:
+        innermost = innermost.tb_next
+    module = innermost.tb_frame.f_globals.get("__name__", "") if innermost else ""
+    return module.partition(".")[0] in packages
+
+
 def root_cause_first(problems: Iterable[Problem]) -> tuple[Problem, ...]:
     return tuple(sorted(problems, key=lambda problem: CODES.index(problem.code)))
 
@@ -96,4 +122,4 @@ def is_waived(problem: Problem, env: Mapping[str, str]) -> bool:
 
 
 def waiver_note(problem: Problem) -> str:
-    return f"ORTBOOT_IGNORE waives [{problem.code}] {problem.summary}"
+    return f"ORTBOOT_IGNORE waives [{problem.code}] {printable(problem.summary)}"

@@ -44,3 +44,7 @@ class Target(NamedTuple):
             return True
         newest_major, _ = self.driver.cuda
         return cuda_major <= newest_major
+
+    def driver_compiles(self, ptx_of_cuda: tuple[int, int]) -> bool:
+        """PTX is the exception to that rule: here the minor counts."""
+        return self.driver is None or self.driver.cuda is None or ptx_of_cuda <= self.driver.cuda

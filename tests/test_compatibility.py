@@ -31,6 +31,7 @@ CODES = {
     *("driver-missing", "driver-broken", "driver-too-old"),
     *("no-device", "gpu-unsupported", "forked", "out-of-memory"),
     *("smoke-failed", "crashed", "cpu-fallback"),
+    *("process-limit", "restart-needed", "context-lost", "session-failed"),
 }
 FLAGS = {
     "": {"-h", "--help", "--version"},

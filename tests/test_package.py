@@ -6,14 +6,16 @@ import sys
 from support import machine
 
 PRELOAD_IMPORTS = """
-_errors _version _log _problem
+_errors _version _log _problem _text
 _api _api.explain _api.preload
 _binary _binary.elf _binary.file
 _cuda _cuda.loader _cuda.loader.linux _cuda.loading
 _facts _facts.libraries _facts.locations _facts.releases
-_machine _machine.host _machine.loader_path _machine.modules _machine.ort_install
-_plan _plan.candidates _plan.needs _plan.ort_problems _plan.resolution _plan.resolver _plan.search
-_process _process.gate _process.jobs _process.libraries _process.state
+_machine _machine.host _machine.ld_cache _machine.limits _machine.loader_path
+_machine.modules _machine.ort_install
+_plan _plan.candidates _plan.cudnn _plan.needs _plan.ort_problems
+_plan.resolution _plan.resolver _plan.search
+_process _process.gate _process.interrupts _process.jobs _process.libraries _process.state
 """
 OURS = "tell([name[len('ortboot.'):] for name in sys.modules if name.startswith('ortboot.')])"
 

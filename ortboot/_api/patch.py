@@ -19,6 +19,7 @@ from ortboot._ort.sessions import configure
 from ortboot._plan.resolution import LibraryRequest
 from ortboot._problem import LIBRARY_CODES, Failure
 from ortboot._process import patching, sessions, state
+from ortboot._process.interrupts import undisturbed
 from ortboot._process.patching import Method, PatchSettings
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def patch(device_id: int | None = None, *, override_cpu: bool = False) -> None:
     with ExplainFailures():
         device = None if device_id is None else device_number(device_id)
         process = state.current()
-        ort, loaded = sessions.import_without_gpu(process, LibraryRequest())
+        ort, loaded = undisturbed(process, lambda: sessions.import_for_any_session(process))
         # Seeing no CUDA on offer, many libraries would ask for the CPU and never meet the error.
         if loaded.problems:
             warn(RuntimeWarning(f"Sessions cannot use the GPU: {errors_for(loaded.problems)[0]}"))

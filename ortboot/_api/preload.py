@@ -8,6 +8,7 @@ from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._plan.resolution import LibraryRequest, Plan, Resolution
 from ortboot._problem import Failure
 from ortboot._process import libraries, state
+from ortboot._process.interrupts import undisturbed
 
 if TYPE_CHECKING:
     from ortboot._plan.resolution import Paths
@@ -17,7 +18,8 @@ def resolve(*, search_paths: Paths = (), cudnn: bool = True, tensorrt: bool = Fa
     """Work out which libraries `preload()` would load. Reads files and changes nothing."""
     with ExplainFailures():
         request = LibraryRequest.from_arguments(search_paths, cudnn, tensorrt)
-        return _plan_of(libraries.resolve(state.current(), request))
+        process = state.current()
+        return _plan_of(undisturbed(process, lambda: libraries.resolve(process, request)))
 
 
 def preload(
@@ -30,7 +32,10 @@ def preload(
     """
     with ExplainFailures():
         request = LibraryRequest.from_arguments(search_paths, cudnn, tensorrt)
-        resolution = libraries.preload(state.current(), request, despite_problems=not strict)
+        process = state.current()
+        resolution = undisturbed(
+            process, lambda: libraries.preload(process, request, despite_problems=not strict)
+        )
         if strict and resolution.problems:
             raise Failure(resolution.problems[0])
         return _plan_of(resolution)

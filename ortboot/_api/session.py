@@ -11,7 +11,9 @@ from ortboot._errors import FallbackWarning
 from ortboot._facts.providers import CPU, CUDA, TENSORRT
 from ortboot._facts.releases import FIRST_WITH_OPTIONS_IN_PROVIDERS
 from ortboot._log import log, warn
+from ortboot._machine import limits
 from ortboot._machine.ort_install import installed_release
+from ortboot._ort import providers as ort_providers
 from ortboot._ort import request as requests
 from ortboot._ort.model import as_source
 from ortboot._ort.options import device_number
@@ -19,6 +21,7 @@ from ortboot._ort.sessions import construct, require_provider
 from ortboot._plan.resolution import LibraryRequest
 from ortboot._problem import Failure, bad_option
 from ortboot._process import head_start, libraries, sessions, state
+from ortboot._process.interrupts import may_be_from_a_handler, undisturbed
 
 if TYPE_CHECKING:
     import onnx
@@ -48,13 +51,13 @@ def create_session(
     """
     with ExplainFailures():
         _check_arguments(fallback, validate, sess_options)
-        source = as_source(model)
-        given = requests.collect(providers, provider_options)
-        request = requests.build(given, device_id, tensorrt, installed_release())
-        wanted = LibraryRequest.from_arguments(search_paths, request.cudnn, request.tensorrt)
         process = state.current()
+        source, release = undisturbed(process, lambda: (as_source(model), installed_release()))
+        given = requests.collect(providers, provider_options)
+        request = requests.build(given, device_id, tensorrt, release)
+        wanted = LibraryRequest.from_arguments(search_paths, request.cudnn, request.tensorrt)
         try:
-            if validate == "isolated":
+            if validate == "isolated" or (process.child_has_crashed and (validate or fallback)):
                 from ortboot._process import isolation
 
                 isolation.prove_in_child(process, wanted, request.device_id)
@@ -82,7 +85,8 @@ def provider_options(device_id: int = 0, **options: object) -> dict[str, str]:
 def providers(device_id: int = 0, **options: object) -> list[Any]:
     """Preload, and return a `providers` argument for a library that creates its own session."""
     with ExplainFailures():
-        request, release = _cuda_request(device_id, options), installed_release()
+        request = _cuda_request(device_id, options)
+        release = undisturbed(state.current(), installed_release)
         bare = request.providers[CUDA] == {"device_id": "0"}
         if not bare and release and release < FIRST_WITH_OPTIONS_IN_PROVIDERS:
             summary = "ONNX Runtime 1.6 takes no options in providers; see provider_options()."
@@ -92,31 +96,50 @@ def providers(device_id: int = 0, **options: object) -> list[Any]:
 
 
 def require_gpu(session: onnxruntime.InferenceSession, device_id: int | None = None) -> None:
-    """Raise `cpu-fallback` unless a session is on the GPU, and on that one if given."""
+    """Raise unless a session is on the GPU, on that one if given, and the GPU still answers.
+
+    Quick enough for a liveness probe, and safe while other threads run the session.
+    """
     with ExplainFailures():
         if not hasattr(session, "get_providers"):
             kind = type(session).__name__
             raise bad_option(f"require_gpu needs an InferenceSession, not {kind}.")
         device = None if device_id is None else device_number(device_id)
         provider = TENSORRT if TENSORRT in session.get_providers() else CUDA
-        require_provider(session, provider, device)
+        device = require_provider(session, provider, device)
+        process = state.current()
+        driver = process.driver
+        if driver.library is not None or undisturbed(process, driver.open_if_loaded):
+            problem = driver.context_problem(device)
+            if problem:
+                raise Failure(problem)
 
 
 def is_available(device_id: int = 0) -> bool:
-    """Whether the smoke model runs on that GPU. Never raises, and is safe before `fork`."""
-    from ortboot._process import isolation
+    """Whether the smoke model runs on that GPU. Safe before `fork` where there can be a child.
 
+    A fault gives False, not an error. A mistake in the argument or a variable also warns.
+    """
     try:
-        return isolation.is_available(state.current(), device_number(device_id))
-    except Exception as cause:
-        log(f"GPU {device_id} is not available: {cause}")
+        from ortboot._process import isolation
+
+        isolation.require_available(state.current(), device_number(device_id))
+    except Exception as raised:
+        is_ours = isinstance(raised, Failure) or limits.from_exception(raised)
+        if not is_ours and may_be_from_a_handler(raised):
+            raise
+        if isinstance(raised, Failure) and raised.problem.code == "bad-option":
+            warn(RuntimeWarning(f"is_available() is False, because: {raised}"))
+        log(f"GPU {device_id!r} is not available: {raised}")
         return False
+    return True
 
 
 def warm_up(device_id: int = 0) -> None:
     """Start the driver and load the libraries in the background; errors come with the session."""
     with ExplainFailures():
-        head_start.warm_up(state.current(), device_number(device_id))
+        process, device = state.current(), device_number(device_id)
+        undisturbed(process, lambda: head_start.warm_up(process, device))
 
 
 def _check_arguments(fallback: object, validate: object, sess_options: object) -> None:
@@ -135,19 +158,25 @@ def _fall_back(
     sess_options: onnxruntime.SessionOptions | None,
 ) -> onnxruntime.InferenceSession:
     process = state.current()
-    ort, _ = sessions.import_without_gpu(process, wanted)
-    session = sessions.build(process, model, lambda: construct(ort, model, sess_options, {CPU: {}}))
+    if failure.problem.code == "crashed" and not ort_providers.is_imported():
+        from ortboot._process import isolation
+
+        if not isolation.cpu_works_in_child(process, wanted):
+            raise failure
+    session = sessions.on_cpu(process, wanted, model, sess_options)
     error = error_for(failure)
     warn(FallbackWarning(f"Running on the CPU, because: {error}", cause=error))
     return session
 
 
 def _cuda_request(device_id: int, options: dict[str, object]) -> requests.SessionRequest:
-    release = installed_release()
+    process = state.current()
+    release = undisturbed(process, installed_release)
     given = requests.collect([(CUDA, options)], None)
     request = requests.build(given, device_id, tensorrt=False, release=release)
     if not release:  # no spelling can be right for an ONNX Runtime that is not there
-        for problem in libraries.resolve(state.current(), LibraryRequest()).problems:
-            if problem.code in ("ort-missing", "ort-conflict"):
+        resolution = undisturbed(process, lambda: libraries.resolve(process, LibraryRequest()))
+        for problem in resolution.problems:
+            if problem.code in ("ort-missing", "ort-conflict", "process-limit"):
                 raise Failure(problem)
     return request

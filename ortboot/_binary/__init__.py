@@ -6,9 +6,27 @@ The readers are our own because importing pyelftools takes longer than all of `p
 from __future__ import annotations
 
 from ortboot._binary import elf
-from ortboot._binary.file import Binary, BinaryError, BinaryFile, Span, WrongProcessor
+from ortboot._binary.file import (
+    SHORTAGES,
+    Binary,
+    BinaryError,
+    BinaryFile,
+    Forbidden,
+    Span,
+    WrongProcessor,
+)
 
-__all__ = ["Binary", "BinaryError", "Span", "WrongProcessor", "find", "read"]
+__all__ = [
+    "SHORTAGES",
+    "Binary",
+    "BinaryError",
+    "Forbidden",
+    "Span",
+    "WrongProcessor",
+    "around",
+    "find",
+    "read",
+]
 
 PE_MAGIC = b"MZ"
 
@@ -34,3 +52,13 @@ def find(path: str, span: Span, needle: bytes, length: int = 0) -> bytes | None:
             return None
         at += len(needle)
         return file.read(at, min(length, file.size - at))
+
+
+def around(path: str, span: Span, needle: bytes, reach: int) -> bytes:
+    """What lies within `reach` of the first `needle` in a part of a file; b"" if there is none."""
+    with BinaryFile(path) as file:
+        at = file.find(needle, span.start, span.end)
+        if at is None:
+            return b""
+        start, end = max(at - reach, span.start), min(at + reach, span.end)
+        return file.read(start, end - start)

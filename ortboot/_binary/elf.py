@@ -7,6 +7,7 @@ Version needs: https://refspecs.linuxfoundation.org/LSB_5.0.0/LSB-Core-generic/L
 from __future__ import annotations
 
 import struct
+from typing import NamedTuple
 
 from ortboot._binary.file import Binary, BinaryError, BinaryFile, Span, WrongProcessor, file_offset
 
@@ -23,6 +24,8 @@ SECTION_HEADER = "<I20xQQ24x"
 DYNAMIC_ENTRY = "<QQ"
 # Elf64_Verneed: vn_file, vn_next
 VERSION_NEED = "<4xI4xI"
+# Elf64_Sym: st_name, st_shndx, st_value
+SYMBOL = "<I2xHQ8x"
 
 MAGIC = b"\x7fELF"
 ELFCLASS64, ELFDATA2LSB = 2, 1
@@ -31,27 +34,25 @@ PROCESSORS = {21: "ppc64le", 62: "x86_64", 183: "aarch64"}  # by e_machine
 PT_LOAD, PT_DYNAMIC = 1, 2
 DT_NULL, DT_NEEDED, DT_STRTAB, DT_SONAME, DT_RPATH, DT_RUNPATH = 0, 1, 5, 14, 15, 29
 DT_VERNEED, DT_VERNEEDNUM = 0x6FFFFFFE, 0x6FFFFFFF
+SHN_UNDEF = 0
 
 MOST_ENTRIES = 1024  # real tables have a few dozen
 LONGEST_SEARCH_PATH = 2**16
 
 
+class Symbols(NamedTuple):
+    imported: set[bytes]
+    exported: dict[bytes, int]  # the address of each
+
+
 def parse(file: BinaryFile) -> Binary:
-    programs_at, sections_at, programs, sections, names_index = file.unpack(TABLES, 0)
     bits, byte_order, kind, machine = file.unpack(IDENTITY, 0)
     if (bits, byte_order) != (ELFCLASS64, ELFDATA2LSB):
         raise WrongProcessor("is for another processor (not 64-bit little-endian)")
     if kind not in (ET_EXEC, ET_DYN):
         raise BinaryError("is not a shared library")
 
-    segments, dynamic = [], Span()
-    for role, start, address, size in file.table(PROGRAM_HEADER, programs_at, programs):
-        if role == PT_LOAD:
-            file.require(start + size)  # the loader maps it unchecked, then dies of SIGBUS
-            segments.append((address, Span(start, size)))
-        elif role == PT_DYNAMIC:
-            dynamic = Span(start, size)
-
+    segments, dynamic = _segments(file)
     entries = _dynamic_entries(file, dynamic)
     tags = dict(entries)
     if DT_STRTAB not in tags:
@@ -68,7 +69,7 @@ def parse(file: BinaryFile) -> Binary:
         if tag in tags:
             search_path += file.string(strings + tags[tag], LONGEST_SEARCH_PATH).split(":")
 
-    spans = _sections(file, sections_at, sections, names_index)
+    spans = _sections(file)
     return Binary(
         system="linux",
         processor=PROCESSORS.get(machine, f"ELF machine {machine}"),
@@ -78,6 +79,42 @@ def parse(file: BinaryFile) -> Binary:
         soname=file.string(strings + tags[DT_SONAME]) if DT_SONAME in tags else "",
         search_path=tuple(search_path),
     )
+
+
+def symbols(path: str) -> Symbols:
+    with BinaryFile(path) as file:
+        sections = _sections(file)
+        table, names = sections.get(b".dynsym", Span()), sections.get(b".dynstr", Span())
+        rows = file.table(SYMBOL, table.start, table.size // struct.calcsize(SYMBOL))
+        text = file.read(*names)
+    result = Symbols(set(), {})
+    for name_at, section, address in rows:
+        name = text[name_at : text.find(b"\0", name_at)]
+        if section == SHN_UNDEF:
+            result.imported.add(name)
+        else:
+            result.exported[name] = address
+    return result
+
+
+def read_at(path: str, address: int, size: int) -> bytes:
+    """What the loader would put at an address."""
+    with BinaryFile(path) as file:
+        segments, _ = _segments(file)
+        return file.read(file_offset(segments, address), size)
+
+
+def _segments(file: BinaryFile) -> tuple[list[tuple[int, Span]], Span]:
+    """Those that are loaded, each with its address; and the dynamic one."""
+    programs_at, _, programs, _, _ = file.unpack(TABLES, 0)
+    segments, dynamic = [], Span()
+    for role, start, address, size in file.table(PROGRAM_HEADER, programs_at, programs):
+        if role == PT_LOAD:
+            file.require(start + size)  # the loader maps it unchecked, then dies of SIGBUS
+            segments.append((address, Span(start, size)))
+        elif role == PT_DYNAMIC:
+            dynamic = Span(start, size)
+    return segments, dynamic
 
 
 def _dynamic_entries(file: BinaryFile, dynamic: Span) -> list[tuple[int, int]]:
@@ -100,7 +137,8 @@ def _version_needs(file: BinaryFile, at: int, count: int) -> list[int]:
     return names
 
 
-def _sections(file: BinaryFile, start: int, count: int, names_index: int) -> dict[bytes, Span]:
+def _sections(file: BinaryFile) -> dict[bytes, Span]:
+    _, start, _, count, names_index = file.unpack(TABLES, 0)
     try:
         table = file.table(SECTION_HEADER, start, min(count, MOST_ENTRIES))
         _, names_at, names_size = table[names_index]

@@ -14,18 +14,31 @@ from ortboot._binary.file import BinaryError, BinaryFile
 
 # magic, size of this header, size of the entries that follow
 CONTAINER_HEADER = "<4s2xHQ"
-# kind, size of this header, size of the code that follows, architecture, flags
-ENTRY_HEADER = "<H2xIQ12xI8xQ"
+# kind, size of this header, size of the code that follows, its format's minor and major,
+# architecture, flags
+ENTRY_HEADER = "<H2xIQ8xHHI8xQ"
 
 MAGIC = b"\x50\xed\x55\xba"
 PTX, MACHINE_CODE = 1, 2
 VARIANT_FLAGS = {0x100000: "a", 0x200000: "f"}
+# PTX 7.x came with CUDA 11.x, 8.x with 12.x and so on, but for these:
+# https://docs.nvidia.com/cuda/parallel-thread-execution/#release-notes
+CUDA_MAJOR_LESS_PTX_MAJOR = 4
+CUDA_OF_PTX = {
+    (6, 3): (10, 0),
+    (6, 4): (10, 1),
+    (6, 5): (10, 2),
+    (8, 6): (12, 7),
+    (8, 7): (12, 8),
+    (8, 8): (12, 9),
+}
 
 
 class GpuCode(NamedTuple):
     arch: int  # 86 for compute capability 8.6
     variant: str = ""  # "a": this GPU only; "f": its family only
     ptx: bool = False
+    cuda: tuple[int, int] = (0, 0)  # for PTX, the oldest driver that can compile it
 
     def runs_on(self, arch: int) -> bool:
         if self.variant == "a":
@@ -60,13 +73,18 @@ def gpu_code(path: str) -> Iterator[GpuCode]:
 
 def _entries(file: BinaryFile, at: int, end: int) -> Iterator[GpuCode]:
     while at < end:
-        kind, header, size, arch, flags = file.unpack(ENTRY_HEADER, at)
+        kind, header, size, minor, major, arch, flags = file.unpack(ENTRY_HEADER, at)
         if header < struct.calcsize(ENTRY_HEADER):
             raise BinaryError("has damaged GPU code")
         if kind in (PTX, MACHINE_CODE):
             variant = "".join(letter for flag, letter in VARIANT_FLAGS.items() if flags & flag)
-            yield GpuCode(arch, variant, ptx=kind == PTX)
+            cuda = _cuda_of_ptx(major, minor) if kind == PTX else (0, 0)
+            yield GpuCode(arch, variant, kind == PTX, cuda)
         at += header + size
+
+
+def _cuda_of_ptx(major: int, minor: int) -> tuple[int, int]:
+    return CUDA_OF_PTX.get((major, minor), (major + CUDA_MAJOR_LESS_PTX_MAJOR, minor))
 
 
 def _major(arch: int) -> int:

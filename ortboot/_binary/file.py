@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import struct
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 LARGEST_READ = 4 * 2**20  # no sound header asks for more
 SEARCH_BLOCK = 256 * 2**10
 LONGEST_NAME = 512
+# These say nothing of a file, so no reader may take them for its absence or for damage.
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class BinaryError(ValueError):
@@ -18,6 +21,10 @@ class BinaryError(ValueError):
 
 class WrongProcessor(BinaryError):
     """The file may be sound, but it is not for a 64-bit little-endian processor."""
+
+
+class Forbidden(BinaryError):
+    """The file may be sound, but this user may not read it."""
 
 
 class Span(NamedTuple):
@@ -51,7 +58,11 @@ class BinaryFile:
             if not stat.S_ISREG(status.st_mode):  # opening a named pipe would block
                 raise BinaryError("is not a regular file")
             self._file = open(path, "rb")  # noqa: SIM115
+        except PermissionError as cause:
+            raise Forbidden("may not be read by this user") from cause
         except OSError as cause:
+            if cause.errno in SHORTAGES:
+                raise
             raise BinaryError(f"cannot be read ({cause.strerror})") from cause
         self.size = status.st_size
 

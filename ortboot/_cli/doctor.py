@@ -7,13 +7,10 @@ import itertools
 import json
 import os
 import sys
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from ortboot._cli import common
 from ortboot._doctor import text
-
-if TYPE_CHECKING:
-    from ortboot._doctor.report import Report
 
 HELP = "check the GPU, and print what to do if it fails"
 FIRST_SIGNS_OF_LIFE, THEN_EVERY = (3, 10), 30  # seconds
@@ -31,17 +28,16 @@ def set_up(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ortboot._api.diagnose import make_report  # slow, and `ortboot run` should start at once
+    from ortboot._api.diagnose import find, report_of  # slow, and `ortboot run` should be quick
 
     try_cpu = arguments.fallback == "cpu"
-    report = make_report(
-        arguments.model, arguments.device, try_cpu=try_cpu, tick=_SignsOfLife().tick
-    )
+    findings = find(arguments.model, arguments.device, try_cpu=try_cpu, tick=_SignsOfLife().tick)
+    report = report_of(findings)
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2), flush=True)
     else:
         print(text.render(report, arguments.verbose, _takes_colour(sys.stdout)), flush=True)
-    return common.SUCCESS if report.ok or _works_on_the_cpu(report) else common.PROBLEM
+    return common.SUCCESS if report.ok or findings.works_on_the_cpu else common.PROBLEM
 
 
 class _SignsOfLife:
@@ -53,11 +49,6 @@ class _SignsOfLife:
         if waited >= self._due:
             print(f"ortboot: still checking, after {waited:.0f} s", file=sys.stderr, flush=True)
             self._due = next(self._times)
-
-
-def _works_on_the_cpu(report: Report) -> bool:
-    model_loads = all(problem.code not in ("bad-model", "crashed") for problem in report.problems)
-    return report.smoke == "cpu" and model_loads
 
 
 def _takes_colour(stream: TextIO) -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
+import sys
 
-from ortboot._api.explain import errors_for
+from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._cli import common
 from ortboot._fixes import shell
 from ortboot._machine.host import path_entries
@@ -13,6 +15,7 @@ from ortboot._plan.resolution import LibraryRequest
 from ortboot._plan.search import Search
 from ortboot._problem import SetVariable
 from ortboot._process import libraries, state
+from ortboot._text import printable
 
 HELP = "print the library path, for programs that are not Python"
 
@@ -24,7 +27,8 @@ def set_up(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    resolution = libraries.resolve(state.current(), LibraryRequest(tensorrt=arguments.tensorrt))
+    with ExplainFailures():
+        resolution = libraries.resolve(state.current(), LibraryRequest(tensorrt=arguments.tensorrt))
     if resolution.problems:
         raise errors_for(resolution.problems)[0]
     host = resolution.host
@@ -36,8 +40,10 @@ def main(arguments: argparse.Namespace) -> int:
     entries = [path for path in searched if path in used] + used + path_entries(host.env, variable)
     value = os.pathsep.join(dict.fromkeys(entry for entry in entries if entry))
 
+    if os.name != "nt" and isinstance(sys.stdout, io.TextIOWrapper):  # the names' own bytes
+        sys.stdout.reconfigure(encoding=sys.getfilesystemencoding(), errors="surrogateescape")
     if arguments.export:
         print(shell.command(SetVariable(variable, value), shell.shell_of(host)), flush=True)
     else:
-        print(value, flush=True)
+        print(printable(value) if sys.stdout.isatty() else value, flush=True)
     return common.SUCCESS

@@ -8,20 +8,26 @@ from __future__ import annotations
 import ctypes
 import os
 from ctypes import byref, c_int, c_size_t, c_void_p
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from ortboot import _binary
 from ortboot._cuda import driver_problems
-from ortboot._cuda.driver_problems import NO_DEVICE, NOT_FOUND, NOT_INITIALIZED, SUCCESS
 from ortboot._cuda.loader import Loader
+from ortboot._facts import statuses
 from ortboot._facts.libraries import DRIVER_NAMES
+from ortboot._facts.statuses import NO_DEVICE, NOT_FOUND, NOT_INITIALIZED, SUCCESS
+from ortboot._machine import limits, nvidia_devices
 from ortboot._machine.host import Host, current_host
 from ortboot._machine.loader_path import driver_file
 from ortboot._machine.target import driver_by_its_name
-from ortboot._problem import Failure
+from ortboot._problem import Failure, Problem
 from ortboot._target import DriverInfo, Gpu
 
-COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
+COMPUTE_MODE, COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 20, 75, 76  # CUdevice_attribute
+CU_COMPUTEMODE_PROHIBITED = 2
+CU_LIMIT_STACK_SIZE = 0
+# The context has not failed. At worst the program has reset it, and its next use renews it.
+SIGNS_OF_LIFE = (SUCCESS, NOT_FOUND, statuses.INVALID_CONTEXT, statuses.CONTEXT_IS_DESTROYED)
 LONGEST_TEXT = 256  # for a GPU's name or bus address
 
 
@@ -37,8 +43,9 @@ class Driver:
         self.library: ctypes.CDLL | None = None
         self._loader = loader
         self._path = ""
-        self._loaded_by_others = False  # who may have started it before a fork
-        self._started_in: int | None = None  # a process id
+        # Process ids.
+        self._first_loaded_in: int | None = None  # None if others did that, perhaps before a fork
+        self._started_in: int | None = None
         self._contexts: dict[int, c_void_p] = {}
 
     def open(self) -> None:
@@ -50,15 +57,19 @@ class Driver:
             if path and path not in host.loaded:
                 _binary.read(path)
             self._load(name, path)
+        except _binary.Forbidden as cause:
+            raise Failure(limits.forbidden(path)) from cause
         except _binary.BinaryError as cause:
             raise Failure(driver_problems.unloadable(host, f"{path} {cause}.")) from cause
         except Failure as failure:
-            if path:
+            if failure.problem.code in ("process-limit", "out-of-memory"):
+                problem = failure.problem
+            elif path:
                 problem = driver_problems.unloadable(host, failure.problem.message)
             else:
                 problem = driver_problems.absent(host)
             raise Failure(problem) from failure.problem.loader_error
-        self._loaded_by_others = path in host.loaded
+        self._first_loaded_in = None if path in host.loaded else os.getpid()
         self._path = driver_file(self._host())
         self.library = ctypes.CDLL(name)
 
@@ -84,43 +95,42 @@ class Driver:
         except Failure:
             return None  # this is asked while another problem is explained, which must stand
 
+    def open_if_loaded(self) -> bool:
+        """Whether the process has the driver, through anyone."""
+        if self.library is None:
+            host = self._host()
+            if driver_file(host) not in host.loaded:
+                return False
+            self.open()
+        return True
+
     def is_forked(self) -> bool:
+        """Quick, but knows only of a start that was made through this object."""
         return self._started_in not in (None, os.getpid())
 
     def is_in_use(self) -> bool:
         """Whether anything in this process has started the driver. Does not start it."""
         if self._started_in is not None:
             return True
-        if self.library is None:
-            host = self._host()
-            if driver_file(host) not in host.loaded:
-                return False
-            self.open()
-        return self.call("cuDeviceGetCount", byref(c_int())) == SUCCESS
+        return self.open_if_loaded() and self.call("cuDeviceGetCount", byref(c_int())) == SUCCESS
 
     def start(self) -> list[Gpu]:
-        """Start the driver if need be, and list the GPUs."""
+        """Start the open driver if need be, and list the GPUs."""
         if self.is_forked():
-            raise Failure(driver_problems.FORKED)
-        self.open()
-        count = c_int()
-        status = self.call("cuInit", 0)
+            raise Failure(statuses.FORKED)
+        count, status = c_int(), self._init()
         if status == SUCCESS:
             status = self.call("cuDeviceGetCount", byref(count))
-        if status == NOT_INITIALIZED and self._loaded_by_others:
-            raise Failure(driver_problems.FORKED)
-        if status != SUCCESS:
-            raise self._failure(status)
-        if count.value == 0:
-            raise self._failure(NO_DEVICE)
-        self._started_in = os.getpid()
+        if status == NOT_INITIALIZED and self._first_loaded_in != os.getpid():
+            raise Failure(statuses.FORKED)
+        if status != SUCCESS or count.value == 0:
+            raise self._failure(driver_problems.init_failed, status or NO_DEVICE)
         return [self._describe(device_id) for device_id in range(count.value)]
 
     def start_early(self, device_id: int) -> None:
         """The slow parts of `start` and `context`, in few calls, as each waits for the GIL."""
-        status = self.call("cuInit", 0)
+        status = self._init()
         if status == SUCCESS:
-            self._started_in = os.getpid()
             status = self.call("cuDeviceGet", byref(c_int()), device_id)
         if status != SUCCESS:
             raise RuntimeError(f"CUDA failure {status}")
@@ -129,12 +139,41 @@ class Driver:
     def context(self, device_id: int) -> c_void_p:
         """The primary context, which ONNX Runtime will share. Kept: making it is the slow part."""
         if device_id not in self._contexts:
-            handle = c_void_p()
-            status = self.call("cuDevicePrimaryCtxRetain", byref(handle), self._device(device_id))
+            handle, device = c_void_p(), self._device(device_id)
+            status = self.call("cuDevicePrimaryCtxRetain", byref(handle), device)
             if status not in (SUCCESS, NOT_FOUND):
-                raise self._failure(status)
+                if self._attribute(COMPUTE_MODE, device) == CU_COMPUTEMODE_PROHIBITED:
+                    address = self._bus_address(device).decode(errors="replace")
+                    raise Failure(driver_problems.prohibited(device_id, address))
+                raise self._failure(driver_problems.context_failed, status)
             self._contexts[device_id] = handle
         return self._contexts[device_id]
+
+    def context_problem(self, device_id: int) -> Problem | None:
+        """Why a context that anyone has made there can no longer be used, if it cannot.
+
+        The calls only read what the driver knows already. None of them allocates, waits for the
+        GPU or touches a stream, so they are safe beside running work and during a capture.
+        """
+        if self._is_inherited():
+            return statuses.FORKED
+        if not self.is_in_use():
+            return None
+        if not self.has_context(device_id):
+            flags, is_active, device = c_int(), c_int(), self._device(device_id)
+            self.call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(is_active))
+            if not is_active.value:
+                return None
+        status = self.call("cuCtxPushCurrent_v2", self.context(device_id))
+        if status == SUCCESS:
+            try:
+                status = self.call("cuCtxGetLimit", byref(c_size_t()), CU_LIMIT_STACK_SIZE)
+            finally:
+                self.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        if status in SIGNS_OF_LIFE:
+            return None
+        seen = f"GPU {device_id}: CUDA failure {status} {self._name_of(status)}".rstrip()
+        return statuses.CONTEXT_LOST.with_evidence(seen)._replace(driver_status=status)
 
     def has_context(self, device_id: int) -> bool:
         return device_id in self._contexts
@@ -151,8 +190,8 @@ class Driver:
 
     def _memory_from_nvml(self, device_id: int) -> Memory | None:
         """https://docs.nvidia.com/deploy/nvml-api/ numbers the GPUs its own way, so go by bus."""
-        address, device = ctypes.create_string_buffer(LONGEST_TEXT), self._device(device_id)
-        if self.call("cuDeviceGetPCIBusId", address, len(address), device) != SUCCESS:
+        address = self._bus_address(self._device(device_id))
+        if not address:
             return None
         handle, sizes = c_void_p(), (ctypes.c_uint64 * 3)()
         try:
@@ -167,6 +206,34 @@ class Driver:
             return None
         total, free, _used = sizes  # nvmlMemory_t
         return Memory(free, total) if status == SUCCESS else None
+
+    def _init(self) -> int:
+        # Noted beforehand: a child that is forked while the call hangs cannot use CUDA either.
+        before, self._started_in = self._started_in, os.getpid()
+        status = self.call("cuInit", 0)
+        if status != SUCCESS:
+            self._started_in = before
+        return status
+
+    def _is_inherited(self) -> bool:
+        """Whether anyone started it before a fork. If nobody has, nor does this."""
+        if self.is_forked():
+            return True
+        if not self.open_if_loaded() or self.is_in_use():
+            return False
+        # Only cuInit tells that from a driver that was never started, so ask it only when two
+        # signs agree that someone else has called it. Graphics alone would give the first.
+        if not nvidia_devices.is_mapped(self._host()) or not self._has_seen_init():
+            return False
+        return self.call("cuInit", 0) == NOT_INITIALIZED
+
+    def _has_seen_init(self) -> bool:
+        """This call is refused until cuInit has been called, and unlike others not after a fork."""
+        mode = c_int()
+        if self.call("cuThreadExchangeStreamCaptureMode", byref(mode)) != SUCCESS:
+            return False
+        self.call("cuThreadExchangeStreamCaptureMode", byref(mode))  # and back
+        return True
 
     def _load(self, name: str, path: str) -> None:
         try:
@@ -184,19 +251,31 @@ class Driver:
         self.call("cuDeviceGet", byref(device), device_id)
         return device
 
-    def _describe(self, device_id: int) -> Gpu:
-        device = self._device(device_id)
-        name, major, minor = ctypes.create_string_buffer(LONGEST_TEXT), c_int(), c_int()
-        self.call("cuDeviceGetName", name, len(name), device)
-        self.call("cuDeviceGetAttribute", byref(major), COMPUTE_CAPABILITY_MAJOR, device)
-        self.call("cuDeviceGetAttribute", byref(minor), COMPUTE_CAPABILITY_MINOR, device)
-        return Gpu(device_id, name.value.decode(errors="replace"), major.value * 10 + minor.value)
+    def _attribute(self, attribute: int, device: c_int) -> int:
+        value = c_int()
+        self.call("cuDeviceGetAttribute", byref(value), attribute, device)
+        return value.value
 
-    def _failure(self, status: int) -> Failure:
+    def _bus_address(self, device: c_int) -> bytes:
+        address = ctypes.create_string_buffer(LONGEST_TEXT)
+        self.call("cuDeviceGetPCIBusId", address, len(address), device)
+        return address.value
+
+    def _describe(self, device_id: int) -> Gpu:
+        device, name = self._device(device_id), ctypes.create_string_buffer(LONGEST_TEXT)
+        self.call("cuDeviceGetName", name, len(name), device)
+        major = self._attribute(COMPUTE_CAPABILITY_MAJOR, device)
+        minor = self._attribute(COMPUTE_CAPABILITY_MINOR, device)
+        return Gpu(device_id, name.value.decode(errors="replace"), major * 10 + minor)
+
+    def _name_of(self, status: int) -> str:
         name = ctypes.c_char_p()
         self.call("cuGetErrorName", status, byref(name))
-        label = (name.value or b"").decode(errors="replace")
-        return Failure(driver_problems.from_status(self._host(), self._path, status, label))
+        return (name.value or b"").decode(errors="replace")
+
+    def _failure(self, explain: Callable[[Host, str, int, str], Problem], status: int) -> Failure:
+        shortage = driver_problems.too_few_descriptors(status)
+        return Failure(shortage or explain(self._host(), self._path, status, self._name_of(status)))
 
 
 def unpack_version(packed: int) -> tuple[int, int]:

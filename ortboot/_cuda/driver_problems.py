@@ -4,76 +4,27 @@ from __future__ import annotations
 
 import os
 
+from ortboot._facts import statuses
 from ortboot._facts.libraries import DRIVER_NAMES
-from ortboot._machine.host import Host, path_entries
+from ortboot._machine import limits, nvidia_devices
+from ortboot._machine.host import Host, absolute, path_entries
 from ortboot._problem import Problem, Run, SetVariable
 
-# CUresult: https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TYPES.html
-SUCCESS = 0
-OUT_OF_MEMORY = 2
-NOT_INITIALIZED = 3
-STUB_LIBRARY = 34
-INSUFFICIENT_DRIVER = 35
-DEVICE_UNAVAILABLE = 46
-NO_DEVICE = 100
-INVALID_DEVICE = 101
-OPERATING_SYSTEM = 304
-NOT_FOUND = 500
-SYSTEM_NOT_READY = 802
-SYSTEM_DRIVER_MISMATCH = 803
-COMPAT_NOT_SUPPORTED_ON_DEVICE = 804
-UNKNOWN = 999
-
-MEANINGS = {
-    OUT_OF_MEMORY: ("out-of-memory", "The GPU has too little free memory even to start CUDA."),
-    STUB_LIBRARY: (
-        "driver-broken",
-        "The driver library is the toolkit's stub, which is only for linking.",
-    ),
-    INSUFFICIENT_DRIVER: ("driver-too-old", "The NVIDIA driver is too old."),
-    DEVICE_UNAVAILABLE: (
-        "no-device",
-        "The GPU is busy: it is in exclusive mode and another process has it.",
-    ),
-    OPERATING_SYSTEM: (
-        "driver-broken",
-        "The system refused the driver a resource; a sandbox can do that.",
-    ),
-    SYSTEM_NOT_READY: (
-        "driver-broken",
-        "The GPUs are not ready; start the nvidia-fabricmanager service.",
-    ),
-    SYSTEM_DRIVER_MISMATCH: (
-        "driver-broken",
-        "The driver library and the kernel module are of different releases. "
-        "After a driver update, a reboot cures that.",
-    ),
-    COMPAT_NOT_SUPPORTED_ON_DEVICE: (
-        "driver-broken",
-        "The driver library is newer than the kernel module, which only data-centre GPUs allow.",
-    ),
-    UNKNOWN: ("driver-broken", "The driver failed. After a suspend, reload nvidia_uvm or reboot."),
-}
-FORKED = Problem(
-    "forked",
-    "This process was forked after its parent had started CUDA, so it cannot use CUDA.",
-    (
-        "Call only ortboot.preload() before the fork and create sessions after it, or use "
-        "multiprocessing's 'spawn' method.",
-    ),
-)
 CONTAINER_HINT = "Start the container with `--gpus all`, or ask Kubernetes for nvidia.com/gpu."
-
-# https://docs.kernel.org/PCI/sysfs-pci.html
-PCI_DEVICES, NVIDIA_VENDOR, DISPLAY_CLASS = "/sys/bus/pci/devices", "0x10de", "0x03"
+DESCRIPTORS_TO_START = 64  # one GPU takes about 35
+DOES_NOT_START = Problem(
+    "driver-broken",
+    "The NVIDIA driver does not start.",
+    ("See what `nvidia-smi` and `dmesg` say.",),
+)
 
 
 def absent(host: Host) -> Problem:
-    if _gpus_on_bus(host) == 0 and not _in_wsl(host):
+    if nvidia_devices.count_on_bus(host) == 0 and not host.is_wsl:
         hint = "This machine seems to have no NVIDIA GPU."
-    elif _in_container(host):
+    elif host.is_container:
         hint = f"A container gets it from its host. {CONTAINER_HINT}"
-    elif _in_wsl(host):
+    elif host.is_wsl:
         hint = "Install the NVIDIA driver on Windows, not inside WSL."
     else:
         hint = "Install NVIDIA's driver; pip and conda cannot."
@@ -82,58 +33,108 @@ def absent(host: Host) -> Problem:
 
 
 def unloadable(host: Host, reason: str) -> Problem:
-    return Problem("driver-broken", "The NVIDIA driver cannot be loaded.", (reason, _facts(host)))
+    evidence = (reason, "Reinstall the driver.", _facts(host))
+    return Problem("driver-broken", "The NVIDIA driver cannot be loaded.", evidence)
 
 
-def from_status(host: Host, path: str, status: int, label: str) -> Problem:
+def prohibited(device_id: int, bus_address: str) -> Problem:
+    summary = f"GPU {device_id} is in the compute mode 'prohibited', so no process may use it."
+    remedy = "Choose another GPU, or have the mode changed."
+    change = Run(("sudo", "nvidia-smi", "--id", bus_address, "--compute-mode", "DEFAULT"))
+    return Problem("no-device", summary, (remedy,), steps=(change,))
+
+
+def init_failed(host: Host, path: str, status: int, label: str) -> Problem:
     """`path` is the driver library, and `label` its own name for the status."""
-    if status in (NO_DEVICE, INVALID_DEVICE):
-        problem = _no_device(host)
-    else:
-        problem = _does_not_start(host, path, status)
+    if status in (statuses.NO_DEVICE, statuses.INVALID_DEVICE):
+        return _with_status(_no_device(host), host, path, status, label)
+    # cuInit takes none of the GPU's memory, but it reserves over 10 GiB of addresses.
+    limit = limits.memory_limit_reached() if status == statuses.OUT_OF_MEMORY else None
+    return _with_status(limit or _cause(host, path, status), host, path, status, label)
+
+
+def context_failed(host: Host, path: str, status: int, label: str) -> Problem:
+    return _with_status(_cause(host, path, status), host, path, status, label)
+
+
+def too_few_descriptors(status: int) -> Problem | None:
+    """To be asked first, as gathering any other evidence takes descriptors."""
+    if status not in (statuses.OPERATING_SYSTEM, statuses.UNKNOWN):
+        return None
+    free = limits.free_descriptors()
+    if free is None or free >= DESCRIPTORS_TO_START:
+        return None
+    return limits.no_descriptor().with_evidence(f"CUDA failure {status}, with {free} free.")
+
+
+def _with_status(problem: Problem, host: Host, path: str, status: int, label: str) -> Problem:
     evidence = (f"CUDA failure {status} {label}".rstrip(), f"Driver library: {path}", _facts(host))
-    return problem._replace(evidence=evidence, driver_status=status)
+    return problem.with_evidence(*evidence)._replace(driver_status=status)
 
 
-def _does_not_start(host: Host, path: str, status: int) -> Problem:
-    if "stubs" in path.split(os.sep):  # older stubs fail with any number
-        status = STUB_LIBRARY
-    code, summary = MEANINGS.get(status, ("driver-broken", "The NVIDIA driver does not start."))
-    at_odds_with_kernel = status in (SYSTEM_DRIVER_MISMATCH, COMPAT_NOT_SUPPORTED_ON_DEVICE)
-    if status == STUB_LIBRARY or (at_odds_with_kernel and "compat" in path):
-        folder = os.path.dirname(path)
-        summary += f" Take {folder} off the loader's path."
-        return Problem(code, summary, steps=_take_off_the_path(host, folder))
-    return Problem(code, summary)
+def _cause(host: Host, path: str, status: int) -> Problem:
+    folder = os.path.dirname(path)
+    if "stubs" in folder.split(os.sep):  # older stubs fail with any number
+        status = statuses.STUB_LIBRARY
+    problem = statuses.MEANINGS_AT_START.get(status, DOES_NOT_START)
+    at_odds_with_kernel = status in (
+        statuses.SYSTEM_DRIVER_MISMATCH,
+        statuses.COMPAT_NOT_SUPPORTED_ON_DEVICE,
+    )
+    is_compat = any(part.endswith("compat") for part in folder.split(os.sep))
+    if status == statuses.STUB_LIBRARY or (at_odds_with_kernel and is_compat):
+        remedy = f"Take {folder} off the loader's path."
+        return problem._replace(evidence=(remedy,), steps=_take_off_the_path(host, folder))
+    return problem
 
 
 def _no_device(host: Host) -> Problem:
-    visible, device_files = host.env.get("CUDA_VISIBLE_DEVICES"), _device_files(host)
-    if visible is not None and (visible != "0" or device_files):
-        summary = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU from this process."
-        return Problem("no-device", summary, steps=(SetVariable("CUDA_VISIBLE_DEVICES", ""),))
-    if device_files:
-        paths = [f"{host.root}/dev/{name}" for name in device_files]
-        if not all(os.access(path, os.R_OK | os.W_OK) for path in paths):
-            return Problem("no-device", "This user may not open the GPU's device files in /dev.")
-    elif _in_container(host):
-        return Problem("no-device", f"This container was given no GPU. {CONTAINER_HINT}")
-    elif _gpus_on_bus(host) and not _kernel_module(host):
-        summary = (
-            "There is a GPU, but no driver is running: NVIDIA's kernel module is not loaded. "
-            "A kernel update or Secure Boot is the usual cause."
-        )
-        return Problem("no-device", summary, steps=(Run(("sudo", "modprobe", "nvidia")),))
-    elif _gpus_on_bus(host) == 0 and not _in_wsl(host):
+    """The variable is blamed only where the machine has a GPU to hide."""
+    if nvidia_devices.device_files(host):
+        problem = _forbidden_devices(host) or _hidden_by_variable(host) or _no_kernel_module(host)
+    else:
+        problem = _no_gpu_given(host) or _no_kernel_module(host) or _hidden_by_variable(host)
+    return problem or statuses.MEANINGS[statuses.NO_DEVICE]
+
+
+def _forbidden_devices(host: Host) -> Problem | None:
+    paths = [f"{host.root}/dev/{name}" for name in nvidia_devices.device_files(host)]
+    if any(os.access(path, os.R_OK | os.W_OK) for path in paths):
+        return None
+    remedy = "Join the group that owns them. In a container that had the GPU before, restart it."
+    return Problem("no-device", "This user may not open the GPU's device files in /dev.", (remedy,))
+
+
+def _no_gpu_given(host: Host) -> Problem | None:
+    if any(map(host.exists, nvidia_devices.OTHER_KINDS)):
+        return None
+    if host.is_container:
+        return Problem("no-device", "This container was given no GPU.", (CONTAINER_HINT,))
+    if nvidia_devices.count_on_bus(host) == 0 and not host.is_wsl:
         summary = "The driver is installed, but this machine has no NVIDIA GPU attached."
-        return Problem("no-device", summary)
-    summary = "The driver is installed, but it finds no GPU. See what `nvidia-smi` says."
-    return Problem("no-device", summary)
+        return Problem("no-device", summary, ("Attach one, or pass fallback='cpu'.",))
+    return None
+
+
+def _no_kernel_module(host: Host) -> Problem | None:
+    if not nvidia_devices.count_on_bus(host) or nvidia_devices.kernel_module(host):
+        return None
+    summary = "There is a GPU, but no driver is running: NVIDIA's kernel module is not loaded."
+    remedy = "Load it. If that fails, a kernel update or Secure Boot is the usual cause."
+    return Problem("no-device", summary, (remedy,), steps=(Run(("sudo", "modprobe", "nvidia")),))
+
+
+def _hidden_by_variable(host: Host) -> Problem | None:
+    visible = host.env.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or nvidia_devices.shows_a_gpu(visible, host):
+        return None
+    summary = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU from this process."
+    return Problem("no-device", summary, steps=(SetVariable("CUDA_VISIBLE_DEVICES", ""),))
 
 
 def _take_off_the_path(host: Host, folder: str) -> tuple[SetVariable, ...]:
-    entries = path_entries(host.env, "LD_LIBRARY_PATH")
-    kept = [entry for entry in entries if os.path.realpath(entry) != os.path.realpath(folder)]
+    entries, real_folder = path_entries(host.env, "LD_LIBRARY_PATH"), os.path.realpath(folder)
+    kept = [entry for entry in entries if os.path.realpath(absolute(entry) or "/") != real_folder]
     if kept == entries:
         return ()
     return (SetVariable("LD_LIBRARY_PATH", os.pathsep.join(kept)),)
@@ -143,42 +144,10 @@ def _facts(host: Host) -> str:
     variables = [name for name in host.env if name.endswith("_VISIBLE_DEVICES")]
     facts = [f"{name}={host.env[name]!r}" for name in variables]
     if host.system == "linux":
-        count = _gpus_on_bus(host)
+        count = nvidia_devices.count_on_bus(host)
         facts += [
             f"NVIDIA GPUs on the PCI bus: {'unknown' if count is None else count}",
-            f"kernel module: {_kernel_module(host) or 'not loaded'}",
-            f"device files: {' '.join(_device_files(host)) or 'none'}",
+            f"kernel module: {nvidia_devices.kernel_module(host) or 'not loaded'}",
+            f"device files: {' '.join(nvidia_devices.device_files(host)) or 'none'}",
         ]
     return "; ".join(facts)
-
-
-def _gpus_on_bus(host: Host) -> int | None:
-    devices = [f"{PCI_DEVICES}/{name}" for name in host.list(PCI_DEVICES)]
-    if not devices or host.is_jetson:  # a Jetson's GPU is on no bus
-        return None
-    nvidia = [path for path in devices if host.read(f"{path}/vendor").strip() == NVIDIA_VENDOR]
-    return len([path for path in nvidia if host.read(f"{path}/class").startswith(DISPLAY_CLASS)])
-
-
-def _kernel_module(host: Host) -> str:
-    """The running module's release, such as "580.95.05", or ""."""
-    for word in host.read("/proc/driver/nvidia/version").split():
-        if "." in word and word.replace(".", "").isdecimal():
-            return word
-    return ""
-
-
-def _device_files(host: Host) -> list[str]:
-    """Those of GPUs, such as nvidia0; not nvidiactl."""
-    names = [name for name in host.list("/dev") if name.startswith("nvidia")]
-    return [name for name in names if name[len("nvidia") :].isdecimal()]
-
-
-def _in_container(host: Host) -> bool:
-    variables = ("KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES", "container")
-    files = ("/.dockerenv", "/run/.containerenv")
-    return any(name in host.env for name in variables) or any(map(host.exists, files))
-
-
-def _in_wsl(host: Host) -> bool:
-    return "microsoft" in host.read("/proc/sys/kernel/osrelease").lower()

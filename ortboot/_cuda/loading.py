@@ -10,7 +10,7 @@ from typing import Callable, Iterator, Sequence
 from ortboot._cuda.loader import Loader
 from ortboot._facts import libraries, releases
 from ortboot._plan.resolution import ALREADY_LOADED, LibraryFile, Resolution, libraries_of
-from ortboot._problem import LIBRARY_CODES, Failure, Problem, root_cause_first
+from ortboot._problem import Failure, Problem, root_cause_first
 
 
 def load(resolution: Resolution, loader: Loader, open_driver: Callable[[], object]) -> Resolution:
@@ -32,9 +32,10 @@ def load(resolution: Resolution, loader: Loader, open_driver: Callable[[], objec
         except Failure as failure:
             left_out.add(file.name)
             # Preloading needs no driver. If one is needed later, its own check will say so.
-            if file.required and failure.problem.code in LIBRARY_CODES:
+            if file.required and not failure.problem.code.startswith("driver-"):
                 family = libraries.family_of(file.name)
-                problems.append(failure.problem._replace(culprits=(family,)))
+                culprits = failure.problem.culprits or (family,)
+                problems.append(failure.problem._replace(culprits=culprits))
             else:
                 notes.append(f"{file.name} is left out: {failure.problem.summary}")
 

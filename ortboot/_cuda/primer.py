@@ -14,8 +14,8 @@ from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from typing import Callable
 
 from ortboot._cuda.driver import Driver
-from ortboot._cuda.driver_problems import SUCCESS
 from ortboot._facts import libraries
+from ortboot._facts.statuses import SUCCESS
 from ortboot._plan.resolution import LibraryFile
 
 CU_STREAM_CAPTURE_MODE_RELAXED, CU_STREAM_NON_BLOCKING = 2, 1
@@ -65,10 +65,12 @@ class Primer:
         context = self._driver.context(self._device_id)
         if self._driver.call("cuCtxPushCurrent_v2", context) != SUCCESS:
             return
-        while self._held:
-            destroy, handle = self._held.pop()
-            destroy(handle)
-        self._driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        try:
+            while self._held:
+                destroy, handle = self._held.pop()
+                destroy(handle)
+        finally:
+            self._driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
     def _multiply(self, driver: ctypes.CDLL, cublas: ctypes.CDLL) -> None:
         stream = self._take(driver, "cuStreamCreate", "cuStreamDestroy_v2", CU_STREAM_NON_BLOCKING)

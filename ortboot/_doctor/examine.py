@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import platform
 import sys
@@ -26,14 +27,13 @@ from ortboot._ort import placement, smoke
 from ortboot._plan.resolution import LibraryRequest, Resolution
 from ortboot._plan.search import Search
 from ortboot._problem import Failure, Problem, is_waived, waiver_note
-from ortboot._process import checks, child, libraries, sessions, state
+from ortboot._process import causes, checks, child, libraries, sessions, state
 from ortboot._process.checks import Check, Examination
 
 
 class Question(NamedTuple):
     device_id: int
-    model: str | None  # a path
-    try_cpu: bool  # if the GPU fails
+    model: str | bytes | None
     search_paths: tuple[str, ...] = ()
 
 
@@ -45,9 +45,30 @@ def nothing_yet(question: Question) -> Findings:
 def examine(question: Question, send: child.Send[Findings]) -> Findings:
     send(checks.FILES.doing, nothing_yet(question))
     process = state.current()
-    process.settle()
+    try:
+        process.settle()
+    except Failure as hang:
+        return nothing_yet(question)._replace(problems=(hang.problem,))
     resolution = libraries.resolve(process, LibraryRequest(question.search_paths))
     return _Doctor(Examination(process, resolution, question.device_id), question, send).run()
+
+
+def examine_the_cpu(question: Question, send: child.Send[Findings]) -> Findings:
+    """Do what `fallback="cpu"` would."""
+    findings, process = nothing_yet(question), state.current()
+    request = LibraryRequest(question.search_paths)
+    try:
+        send(checks.IMPORT.doing, findings)
+        ort = sessions.import_for_the_cpu(process, request)
+        send("running the smoke model on the CPU", findings)
+        process.gate.alongside_others(lambda: smoke.run_on_cpu(ort))
+        findings = Findings(dataclasses.replace(findings.facts, smoke="cpu"))
+        if question.model is not None:
+            send("loading the model on the CPU", findings)
+            sessions.on_cpu(process, request, question.model, sess_options=None)
+    except Failure as failure:
+        return findings._replace(problems=(failure.problem,))
+    return findings
 
 
 class _Doctor:
@@ -66,8 +87,6 @@ class _Doctor:
         for check in checks.ALL:
             if not (check.only_if_sound and self._problems):
                 self._check(check)
-        if self._question.try_cpu and self._facts.smoke != "gpu":
-            self._attempt("running the smoke model on the CPU", self._run_smoke_model_on_cpu)
         self._attempt("loading the model", self._place_model)
         return self._findings()
 
@@ -85,7 +104,7 @@ class _Doctor:
         try:
             step()
         except Failure as failure:
-            self._add([self._exam.with_free_memory(failure.problem)])
+            self._add([causes.in_context(failure.problem, self._exam)])
 
     def _add(self, problems: Iterable[Problem]) -> None:
         for problem in problems:
@@ -131,12 +150,6 @@ class _Doctor:
         ]
         self._note(libraries=tuple(described))
 
-    def _run_smoke_model_on_cpu(self) -> None:
-        ort = self._exam.ort
-        if ort is not None:
-            self._exam.process.gate.alongside_others(lambda: smoke.run_on_cpu(ort))
-            self._note(smoke="cpu")
-
     def _place_model(self) -> None:
         """With no working GPU, this only shows whether the model loads."""
         ort, model = self._exam.ort, self._question.model
@@ -144,8 +157,8 @@ class _Doctor:
             return
         on_gpu = self._facts.smoke == "gpu"
         providers = {CUDA: {"device_id": str(self._exam.device_id)}} if on_gpu else {CPU: {}}
-        process = self._exam.process
-        nodes = sessions.build(process, model, lambda: placement.measure(ort, model, providers))
+        measure = functools.partial(placement.measure, ort, model, providers)
+        nodes = sessions.build(self._exam.process, ort, model, None, measure, on_gpu=on_gpu)
         if on_gpu:
             self._note(placement=nodes)
 

@@ -80,3 +80,4 @@ class Findings(NamedTuple):
     facts: Facts
     problems: tuple[Problem, ...] = ()
     target: Target | None = None
+    works_on_the_cpu: bool = False  # with the model, if there is one; tried only on request

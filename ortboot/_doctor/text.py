@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Callable, Iterator
 
 from ortboot._facts.libraries import family_of, major_of
+from ortboot._text import printable
 
 if TYPE_CHECKING:
     from ortboot._doctor.findings import DriverFacts, GpuFacts, OrtFacts
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 RED, GREEN, BOLD, RESET = "\033[31m", "\033[32m", "\033[1m", "\033[0m"  # ECMA-48's SGR
 LABEL_WIDTH, VERSION_WIDTH = 14, 8
 GIB = 2**30
+OF_ONE_PROCESS = ("restart-needed", "forked", "context-lost")
 
 
 def render(report: Report, verbose: bool = False, colour: bool = False) -> str:
@@ -26,7 +28,7 @@ def render(report: Report, verbose: bool = False, colour: bool = False) -> str:
     lines = []
     for label, rows in _sections(report, verbose):
         for row in rows:
-            lines.append(f"{label:<{LABEL_WIDTH}}{row}".rstrip())
+            lines.append(f"{label:<{LABEL_WIDTH}}{printable(row)}".rstrip())
             label = ""  # only the first row has it
     return "\n".join([*lines, *_problems(report, paint), "", _verdict(report, paint)])
 
@@ -120,7 +122,9 @@ def _verdict(report: Report, paint: Paint) -> str:
     if report.ok:
         return paint(GREEN, f"ONNX Runtime works on GPU {report.device_id}.")
     if report.smoke == "gpu":
-        return paint(RED, "The GPU works, but the model does not load.")
+        is_this_process = any(problem.code in OF_ONE_PROCESS for problem in report.problems)
+        but = "this process cannot use it" if is_this_process else "the model does not load on it"
+        return paint(RED, f"The GPU works, but {but}.")
     if report.smoke == "cpu":
         return "ONNX Runtime works on the CPU. It cannot use the GPU, for the reasons above."
     return paint(RED, "ONNX Runtime cannot use the GPU.")

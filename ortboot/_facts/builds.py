@@ -16,12 +16,15 @@ class Build(NamedTuple):
     oldest_python: tuple[int, int]
     newest_python: tuple[int, int] | None  # None while new ones are still being added
     code: Mapping[tuple[str, str], str]  # by system and processor; a + marks PTX
+    minor: int = 0  # of the CUDA that compiled that PTX, which the driver must not be behind
 
     def gpu_code(self, system: str, processor: str) -> list[GpuCode]:
         """Empty where there is no wheel."""
-        return [_parse(word) for word in self.code.get((system, processor), "").split()]
+        words = self.code.get((system, processor), "").split()
+        return [_parse(word, (self.cuda, self.minor)) for word in words]
 
 
+BEFORE_HOPPER = "52 60 61 70 75 80 +52"
 # Best first. Installers take the newest release of a range, so a row describes that one.
 BUILDS = (
     Build(
@@ -39,13 +42,13 @@ BUILDS = (
     Build(
         12,
         ">=1.19,<1.27",
-        (3, 8),
+        (3, 10),
         (3, 14),
         {LINUX: "60 70 75 80 86 90a", WINDOWS: "52 61 75 86 89"},
     ),
-    Build(12, ">=1.21,<1.23", (3, 10), (3, 13), {LINUX: "60 70 75 80 86 +90"}),
-    Build(12, ">=1.19,<1.21", (3, 8), (3, 13), {LINUX: "+52", WINDOWS: "+52"}),
-    Build(11, ">=1.11,<1.19", (3, 8), (3, 12), {LINUX: "+52", WINDOWS: "+52"}),
+    Build(12, ">=1.21,<1.23", (3, 10), (3, 13), {LINUX: "60 70 75 80 86 90 +90"}, minor=2),
+    Build(12, ">=1.19,<1.21", (3, 8), (3, 13), dict.fromkeys([LINUX, WINDOWS], BEFORE_HOPPER), 2),
+    Build(11, ">=1.11,<1.19", (3, 8), (3, 12), dict.fromkeys([LINUX, WINDOWS], BEFORE_HOPPER), 8),
 )
 LAST_CUDA_WITH_NUMPY_1 = 11  # PyPI's builds for it all came before NumPy 2
 
@@ -80,6 +83,7 @@ FIRST_CUDA_WITHOUT_SUFFIX = 13
 FIRST_TENSORRT_ON_PYPI = 10
 CURAND_MAJOR = 10  # in every CUDA
 OLDEST_GPU_OF_CUDNN_9_11 = 75
+CUDNN_THAT_TAKES_A_STRANGERS_PART = "9.20."  # see libraries.CUDNN_FIRST_SHIPPED
 
 
 class Wheel(NamedTuple):
@@ -127,6 +131,7 @@ def _split_suffix(name: str) -> tuple[str, str]:
     return base, rest.partition("-")[0]
 
 
-def _parse(word: str) -> GpuCode:
+def _parse(word: str, cuda: tuple[int, int]) -> GpuCode:
     arch = word.strip("+af")
-    return GpuCode(int(arch), variant=word.partition(arch)[2], ptx=word.startswith("+"))
+    code = GpuCode(int(arch), variant=word.partition(arch)[2])
+    return code._replace(ptx=True, cuda=cuda) if word.startswith("+") else code

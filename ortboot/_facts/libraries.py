@@ -24,20 +24,20 @@ _FAMILY_OF = {stem.lower(): family for family, stems in FAMILIES.items() for ste
 # Families with members that are opened at run time, in the releases that have them.
 HAVE_COMPANIONS = ("cudnn", "nvrtc", "tensorrt")
 
-# Any call into cuDNN's front library can abort the process if one of these parts is absent.
-CUDNN_PARTS = {
-    8: ("ops_infer", "cnn_infer", "adv_infer"),
-    9: (
-        "graph",
-        "ops",
-        "cnn",
-        "adv",
-        "heuristic",
-        "engines_precompiled",
-        "engines_runtime_compiled",
-    ),
+# The parts that cuDNN's front and its graph part open. Any call can abort the process if one is
+# absent. A copy's own list is read from it; this one is for the search, and for broken copies.
+CUDNN_PARTS: dict[int, dict[str, tuple[str, ...]]] = {
+    8: {"cudnn": ("ops_infer", "cnn_infer", "adv_infer", "ops_train", "cnn_train", "adv_train")},
+    9: {
+        "cudnn": ("graph", "ops", "cnn", "adv"),
+        "cudnn_graph": ("heuristic", "engines_precompiled", "engines_runtime_compiled"),
+    },
 }
-CUDNN_TRAINING_PARTS = {8: ("ops_train", "cnn_train", "adv_train")}
+# Opened only by calls that inference does not make.
+CUDNN_SPARE_PARTS = ("cudnn_ops_train", "cudnn_cnn_train", "cudnn_adv_train", "cudnn_ext")
+# The release before these tries to open the part, and works without it.
+# https://github.com/pytorch/pytorch/issues/188892
+CUDNN_FIRST_SHIPPED = {"cudnn_engines_tensor_ir": (9, 21)}
 # These parts name the cuBLASLt they were built against: the only trace of cuDNN's CUDA major.
 CUDNN_TELLTALES = ("cudnn_adv", "cudnn_engines_precompiled", "cudnn_ops_infer")
 # The part of each cuDNN major that has kernels for every GPU the release supports.
@@ -114,16 +114,25 @@ def file_name(system: str, stem: str, version: object) -> str:
     return f"{stem}64_{version}.dll"
 
 
+def cudnn_openers(system: str, major: int) -> dict[str, tuple[str, ...]]:
+    """The files that open cuDNN's parts, each with those that it usually opens."""
+    openers = CUDNN_PARTS.get(min(major, max(CUDNN_PARTS)), {})
+    return {
+        file_name(system, opener, major): tuple(
+            file_name(system, f"cudnn_{part}", major) for part in parts
+        )
+        for opener, parts in openers.items()
+    }
+
+
 def cudnn_names(system: str, major: int) -> tuple[str, ...]:
-    """The files a cuDNN cannot work without, the front library last."""
-    parts = CUDNN_PARTS.get(min(major, max(CUDNN_PARTS)), ())
-    stems = [*(f"cudnn_{part}" for part in parts), "cudnn"]
-    return tuple(file_name(system, stem, major) for stem in stems)
+    """The files that a cuDNN usually cannot work without, the front library last."""
+    parts = [name for names in cudnn_openers(system, major).values() for name in names]
+    return (*(name for name in parts if not is_spare(name)), file_name(system, "cudnn", major))
 
 
-def cudnn_training_names(system: str, major: int) -> tuple[str, ...]:
-    parts = CUDNN_TRAINING_PARTS.get(major, ())
-    return tuple(file_name(system, f"cudnn_{part}", major) for part in parts)
+def is_spare(cudnn_part: str) -> bool:
+    return stem_of(cudnn_part) in CUDNN_SPARE_PARTS
 
 
 def late_names(system: str, cuda: int) -> tuple[str, ...]:

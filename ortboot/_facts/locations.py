@@ -36,6 +36,15 @@ LINUX_LOADER_FOLDERS = (
     "/lib",
     "/usr/lib",
 )
+# What $LIB may stand for in a search path; it depends on the distribution.
+LIB_TOKEN = ("lib/{processor}-linux-gnu", "lib64", "lib")
+# Subfolders of glibc-hwcaps, lowest first, and what each adds to the flags in /proc/cpuinfo.
+# https://gitlab.com/x86-psABIs/x86-64-ABI
+HWCAPS_LEVELS = {
+    "x86-64-v2": "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3",
+    "x86-64-v3": "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave",
+    "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+}
 LINUX_ROOTS = (
     "usr/local/cuda",
     "usr/local/cuda-*",

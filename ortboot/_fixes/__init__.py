@@ -1,1 +1,1 @@
-"""From a problem to the steps that cure it, and from those to an error. All pure."""
+"""From a problem to the steps that cure it, and from those to commands. All pure."""

@@ -21,6 +21,7 @@ class Change(NamedTuple):
     ort_versions: str = ""  # a specifier, to install onnxruntime-gpu afresh
     families: tuple[str, ...] = ()
     numpy_1: bool = False
+    cudnn_exclusion: str = ""  # to add to cuDNN's specifier
 
 
 def condemns_the_build(problem: Problem) -> bool:
@@ -31,11 +32,12 @@ def condemns_the_build(problem: Problem) -> bool:
 def change_for(
     problem: Problem, installation: Installation, target: Target, build_is_usable: bool
 ) -> Change | None:
-    if target.system not in DRIVER_NAMES:
+    if target.system not in DRIVER_NAMES or "driver" in problem.culprits:
         return None
     ort, torch_cuda = installation.ort, installation.torch_cuda
     choices = suitable_builds(target, torch_cuda)
-    if problem.code == "driver-too-old":
+    # A prediction comes from facts that the choices already suit. A failure contradicts those.
+    if problem.code == "driver-too-old" and not problem.predicted:
         choices = [build for build in choices if build.cuda < ort.cuda]
     families = tuple(name for name in problem.culprits if name != "numpy")
 
@@ -55,7 +57,9 @@ def change_for(
         return _install(same_cuda[0], ()) if same_cuda else None
     if "numpy" in problem.culprits and ort.predates_numpy_2:
         return Change(ort.cuda, numpy_1=True)
-    return Change(ort.cuda, families=families) if families else None
+    if not families:
+        return None
+    return Change(ort.cuda, families=families, cudnn_exclusion=_unfit_cudnn(problem, installation))
 
 
 def suitable_builds(target: Target, torch_cuda: int) -> list[Build]:
@@ -73,7 +77,17 @@ def _suits(build: Build, target: Target) -> bool:
     gpu_code = build.gpu_code(target.system, target.processor)
     if not gpu_code or not target.driver_runs(build.cuda):
         return False
-    return target.arch is None or any(code.runs_on(target.arch) for code in gpu_code)
+    usable = [code for code in gpu_code if target.driver_compiles(code.cuda)]
+    return target.arch is None or any(code.runs_on(target.arch) for code in usable)
+
+
+def _unfit_cudnn(problem: Problem, installation: Installation) -> str:
+    """Reinstalling that release would cure nothing."""
+    release = builds.CUDNN_THAT_TAKES_A_STRANGERS_PART
+    wheel = installation.packages.get(f"nvidia-cudnn-cu{installation.ort.cuda}")
+    if problem.code == "library-mismatch" and wheel and wheel.version.startswith(release):
+        return f",!={release}*"
+    return ""
 
 
 def _install(build: Build, families: tuple[str, ...]) -> Change:

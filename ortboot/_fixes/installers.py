@@ -71,7 +71,9 @@ def _wheels(change: Change, installation: Installation, target: Target) -> Itera
     for family in change.families:
         major = _major_needed(family, change, installation)
         wheel = builds.wheel(family, change.cuda, major, target.arch)
-        if wheel:
+        if wheel and family == "cudnn":
+            yield wheel._replace(versions=wheel.versions + change.cudnn_exclusion)
+        elif wheel:
             yield wheel
 
 

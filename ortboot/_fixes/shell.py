@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
 import shlex
 from typing import Literal
 
 from ortboot._machine.host import Host
 from ortboot._problem import Run, SetVariable
+from ortboot._text import printable
 
 Shell = Literal["posix", "cmd", "powershell"]
 
@@ -26,7 +29,7 @@ def command(step: Run | SetVariable, shell: Shell) -> str:
     if isinstance(step, SetVariable):
         return _assignment(step, shell)
     if shell == "posix":
-        return shlex.join(step.words)
+        return " ".join(map(_quote_for_posix, step.words))
     line = " ".join(_quote_if_needed(word, shell) for word in step.words)
     if shell == "powershell" and not PLAIN_ON_WINDOWS.fullmatch(step.words[0]):
         return f"& {line}"  # or the quoted program would be a mere string
@@ -39,7 +42,24 @@ def _assignment(step: SetVariable, shell: Shell) -> str:
         return f"set {_quote_if_needed(f'{name}={value}', shell)}"
     if shell == "powershell":
         return f"$env:{name} = {_quote_for_powershell(value)}"
-    return f"export {name}={shlex.quote(value)}" if value else f"unset {name}"
+    return f"export {name}={_quote_for_posix(value)}" if value else f"unset {name}"
+
+
+def _quote_for_posix(word: str) -> str:
+    """What a terminal must not be sent is left for printf to make."""
+    pieces = []
+    for is_plain, characters in itertools.groupby(word, _is_plain):
+        text = "".join(characters)
+        if is_plain:
+            pieces.append(shlex.quote(text))
+        else:
+            octal = "".join(f"\\{byte:03o}" for byte in os.fsencode(text))
+            pieces.append(f"\"$(printf '{octal}')\"")
+    return "".join(pieces) or shlex.quote(word)
+
+
+def _is_plain(character: str) -> bool:
+    return character == "\n" or printable(character) == character  # $() would drop a line end
 
 
 def _quote_if_needed(word: str, shell: Shell) -> str:

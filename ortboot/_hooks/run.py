@@ -66,8 +66,12 @@ class _PatchOnImport:
             except ImportError:  # left as it is, for programs that can do without
                 _explain_failed_import()
                 raise
-            if module.__name__ == name:  # some loaders serve many modules
+            if module.__name__ != name:  # some loaders serve many modules
+                return
+            if hasattr(module, "InferenceSession"):
                 _patch()
+            else:
+                _explain_failed_import()
 
         spec.loader.exec_module = execute_and_patch
         return spec

@@ -6,9 +6,11 @@ import os
 import sys
 from typing import Mapping, NamedTuple
 
+from ortboot._binary import SHORTAGES
+
 # Stands in front of every fixed system path. Tests point it at a made-up tree.
 ROOT = ""
-LONGEST_TEXT = 4 * 2**20
+LARGEST_FILE = 4 * 2**20
 
 
 class Host(NamedTuple):
@@ -25,6 +27,16 @@ class Host(NamedTuple):
     @property
     def is_jetson(self) -> bool:
         return self.exists("/etc/nv_tegra_release")
+
+    @property
+    def is_wsl(self) -> bool:
+        return "microsoft" in self.read("/proc/sys/kernel/osrelease").lower()
+
+    @property
+    def is_container(self) -> bool:
+        variables = ("KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES", "container")
+        files = ("/.dockerenv", "/run/.containerenv")
+        return any(name in self.env for name in variables) or any(map(self.exists, files))
 
     @property
     def system32(self) -> str:
@@ -49,11 +61,12 @@ def current_host(loaded: tuple[str, ...]) -> Host:
         processor = os.uname().machine
     executable = sys.executable or ""
     frozen = getattr(sys, "frozen", False)
+    python_path = [absolute(entry) for entry in sys.path if isinstance(entry, str)]
     return Host(
         system=system,
         processor=processor,
         env=os.environ,
-        python_path=tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)),
+        python_path=tuple(filter(None, python_path)),
         prefixes=(sys.prefix, sys.base_prefix),
         executable=executable,
         bundle=getattr(sys, "_MEIPASS", os.path.dirname(executable)) if frozen else "",
@@ -64,22 +77,41 @@ def current_host(loaded: tuple[str, ...]) -> Host:
 
 def path_entries(env: Mapping[str, str], variable: str) -> list[str]:
     value = env.get(variable, "")
+    if variable == "LD_LIBRARY_PATH":  # glibc takes either separator
+        value = value.replace(";", os.pathsep)
     return value.split(os.pathsep) if value else []
 
 
-def read_text(path: str) -> str:
-    """The start of a file, with undecodable bytes kept as in file names; "" if unreadable."""
+def absolute(path: str) -> str:
+    """Or "" for a relative path, when the working directory has been deleted."""
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        return ""
+
+
+def read_bytes(path: str, most: int = LARGEST_FILE) -> bytes:
+    """The start of a file, or with -1 all of it; nothing if it cannot be read."""
     try:
         with open(path, "rb") as file:
-            return file.read(LONGEST_TEXT).decode("utf-8", "surrogateescape")
-    except OSError:
-        return ""
+            return file.read(most)
+    except OSError as cause:
+        if cause.errno in SHORTAGES:
+            raise
+        return b""
+
+
+def read_text(path: str) -> str:
+    """The same, with undecodable bytes kept as in file names."""
+    return read_bytes(path).decode("utf-8", "surrogateescape")
 
 
 def list_folder(path: str) -> tuple[str, ...]:
     try:
         return tuple(sorted(os.listdir(path)))
-    except (OSError, ValueError):
+    except (OSError, ValueError) as cause:
+        if getattr(cause, "errno", None) in SHORTAGES:
+            raise
         return ()
 
 

@@ -11,7 +11,8 @@ from typing import Iterator
 
 from ortboot import _binary
 from ortboot._facts import libraries, locations
-from ortboot._machine.host import Host, numbers, path_entries
+from ortboot._machine import ld_cache
+from ortboot._machine.host import Host, absolute, numbers, path_entries, read_bytes
 
 
 def loader_folders(host: Host) -> Iterator[tuple[str, str]]:
@@ -23,14 +24,24 @@ def loader_folders(host: Host) -> Iterator[tuple[str, str]]:
             yield path.strip('"'), "PATH"
         return
     for path in library_path(host):
-        yield path, "LD_LIBRARY_PATH"
-    # Every version of the cache's format ends in a table of plain paths.
-    for path in host.read("/etc/ld.so.cache").split("\0"):
-        folder, _, name = path.rpartition("/")
-        if folder.startswith("/") and name.startswith(("libcu", "libnv", "libnccl")):
-            yield host.root + folder, "ld.so.cache"
-    for path in locations.LINUX_LOADER_FOLDERS:
-        yield host.root + path.format(processor=host.processor), "system"
+        yield from ((folder, "LD_LIBRARY_PATH") for folder in with_hwcaps(path, host))
+    for path in ld_cache.folders(read_bytes(host.root + "/etc/ld.so.cache")):
+        yield from ((folder, "ld.so.cache") for folder in with_hwcaps(host.root + path, host))
+    for pattern in locations.LINUX_LOADER_FOLDERS:
+        path = host.root + pattern.format(processor=host.processor)
+        yield from ((folder, "system") for folder in with_hwcaps(path, host))
+
+
+def with_hwcaps(folder: str, host: Host) -> list[str]:
+    """A folder, after those below it that have builds for this processor's newer instructions."""
+    folders, hwcaps = [folder], os.path.join(folder, ld_cache.HWCAPS)
+    if os.path.isdir(hwcaps):
+        flags = set(host.read("/proc/cpuinfo").split())
+        for level, needed in locations.HWCAPS_LEVELS.items():
+            if not flags.issuperset(needed.split()):
+                break
+            folders.insert(0, os.path.join(hwcaps, level))
+    return folders
 
 
 def library_path(host: Host) -> list[str]:
@@ -39,14 +50,15 @@ def library_path(host: Host) -> list[str]:
     for row in host.read("/proc/self/environ").split("\0"):
         name, _, value = row.partition("=")
         at_start[name] = value
-    return path_entries(at_start, "LD_LIBRARY_PATH") + path_entries(host.env, "LD_LIBRARY_PATH")
+    entries = path_entries(at_start, "LD_LIBRARY_PATH") + path_entries(host.env, "LD_LIBRARY_PATH")
+    python = os.path.realpath(host.executable) if host.executable else ""
+    return [path for entry in entries for path in _expand(entry, python, host.processor)]
 
 
 def rpath_folders(path: str, binary: _binary.Binary) -> list[str]:
     """A binary's RPATH and RUNPATH."""
-    origin = os.path.dirname(path)
-    entries = (entry.replace("${ORIGIN}", "$ORIGIN") for entry in binary.search_path)
-    return [entry.replace("$ORIGIN", origin) for entry in entries]
+    entries = binary.search_path
+    return [folder for entry in entries for folder in _expand(entry, path, binary.processor)]
 
 
 def driver_file(host: Host) -> str:
@@ -57,7 +69,7 @@ def driver_file(host: Host) -> str:
     folders = [folder for folder, _ in loader_folders(host)]
     folders += [host.root + folder for folder in locations.DRIVER_FOLDERS]
     for folder in dict.fromkeys(folders):
-        path = os.path.abspath(os.path.join(folder, libraries.DRIVER_NAMES.get(host.system, "")))
+        path = absolute(os.path.join(folder, libraries.DRIVER_NAMES.get(host.system, "")))
         if os.path.isfile(path) and not _is_for_another_processor(path, host):
             return path
     return ""
@@ -67,6 +79,14 @@ def driver_release(path: str) -> str | None:
     """On Linux, libcuda.so.1 is a link to a file such as libcuda.so.580.95.05."""
     version = libraries.split(os.path.basename(os.path.realpath(path))).version
     return version if len(numbers(version)) > 1 else None
+
+
+def _expand(entry: str, owner: str, processor: str) -> list[str]:
+    """Fill in the loader's tokens. `owner` is the file whose folder $ORIGIN stands for."""
+    entry = entry.replace("${ORIGIN}", "$ORIGIN").replace("${LIB}", "$LIB")
+    libs = [lib.format(processor=processor) for lib in locations.LIB_TOKEN]
+    entries = dict.fromkeys(entry.replace("$LIB", lib) for lib in libs)
+    return [entry.replace("$ORIGIN", os.path.dirname(owner)) for entry in entries]
 
 
 def _is_for_another_processor(path: str, host: Host) -> bool:

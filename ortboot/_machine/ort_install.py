@@ -10,7 +10,7 @@ from ortboot import _binary
 from ortboot._facts.libraries import family_of, major_of
 from ortboot._facts.releases import FIRST_FOR_NUMPY_2, PROVIDER_FILES
 from ortboot._machine import loader_path, modules
-from ortboot._machine.host import Host, list_folder, numbers, read_text
+from ortboot._machine.host import Host, absolute, list_folder, numbers, read_text
 
 VERSIONED_LIBRARY = "libonnxruntime.so."
 BUILD_INFO = "build_and_package_info.py"
@@ -22,9 +22,11 @@ class OrtInstall(NamedTuple):
     files: tuple[str, ...] = ()  # the names in `capi`
     extension: str = ""  # the path of the extension module
     damage: str = ""  # why the provider or the extension module cannot be read
+    forbidden: str = ""  # the one of those two that this user may not read
 
     cuda: int = 0  # the CUDA major it was built for; 0 if there is no CUDA provider to read
     provider: str = ""  # the file that holds the GPU code
+    stamp: tuple[int, ...] = ()  # of that file, so as to notice when it is reinstalled
     linked: tuple[str, ...] = ()  # NVIDIA libraries without which the provider cannot load
     tensorrt: tuple[str, ...] = ()  # the same for the TensorRT provider
     at_import: tuple[str, ...] = ()  # those that the extension module itself links
@@ -32,6 +34,7 @@ class OrtInstall(NamedTuple):
     rpath: tuple[str, ...] = ()
 
     numpy: str = ""  # NumPy's version, looked up only for a release that predates NumPy 2
+    numpy_on_disk: str = ""  # differs from that if NumPy has been replaced since its import
     cuda_plugin: bool = False  # whether onnxruntime_ep_cuda is beside a build without CUDA
 
     @property
@@ -45,6 +48,11 @@ class OrtInstall(NamedTuple):
     def __str__(self) -> str:
         build = f" (CUDA {self.cuda})" if self.cuda else ""
         return f"ONNX Runtime {self.version}".rstrip() + build
+
+
+class _Unusable(Exception):
+    def __init__(self, path: str) -> None:
+        self.path = path
 
 
 def release_of(version: str) -> tuple[int, ...]:
@@ -65,9 +73,10 @@ def installed(host: Host) -> OrtInstall:
     folder = modules.locate("onnxruntime")
     if not folder:
         return OrtInstall()
-    ort = read(host, os.path.abspath(folder))
+    ort = read(host, absolute(folder))
     if ort.predates_numpy_2:
-        ort = ort._replace(numpy=modules.version_of("numpy", "version.py", "version"))
+        on_disk = modules.version_on_disk("numpy")
+        ort = ort._replace(numpy=modules.version_of("numpy"), numpy_on_disk=on_disk)
     if not ort.provider:
         ort = ort._replace(cuda_plugin=bool(modules.locate("onnxruntime_ep_cuda")))
     return ort
@@ -81,8 +90,18 @@ def read(host: Host, folder: str) -> OrtInstall:
         return ort
     try:
         return _with_providers(ort, PROVIDER_FILES[host.system])
-    except _binary.BinaryError as cause:
-        return ort._replace(damage=str(cause))
+    except _Unusable as unusable:
+        if isinstance(unusable.__cause__, _binary.Forbidden):
+            return ort._replace(forbidden=unusable.path)
+        return ort._replace(damage=f"{unusable.path} {unusable.__cause__}.")
+
+
+def stamp_of(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_mtime_ns
 
 
 def module_name(file: str) -> str:
@@ -119,7 +138,7 @@ def _with_providers(ort: OrtInstall, file_pattern: str) -> OrtInstall:
     try:
         tensorrt_provider = os.path.join(ort.capi, file_pattern.format("tensorrt"))
         tensorrt, tensorrt_rpath = _links(ort, tensorrt_provider)
-    except _binary.BinaryError:
+    except _Unusable:
         tensorrt, tensorrt_rpath = (), ()  # only a reason to refuse those who ask for TensorRT
 
     by_name = _opened_by_name(ort)
@@ -129,6 +148,7 @@ def _with_providers(ort: OrtInstall, file_pattern: str) -> OrtInstall:
     return ort._replace(
         cuda=_cuda_major(ort, linked) if provider else 0,
         provider=provider,
+        stamp=stamp_of(provider),
         linked=linked,
         tensorrt=tensorrt,
         at_import=at_import,
@@ -144,7 +164,7 @@ def _links(ort: OrtInstall, path: str) -> tuple[tuple[str, ...], tuple[str, ...]
     try:
         binary = _binary.read(path)
     except _binary.BinaryError as cause:
-        raise _binary.BinaryError(f"{path} {cause}.") from cause
+        raise _Unusable(path) from cause
     names = tuple(name for name in binary.needed + binary.delayed if family_of(name))
     return names, tuple(loader_path.rpath_folders(path, binary))
 

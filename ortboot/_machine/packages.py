@@ -83,8 +83,7 @@ class Installation(NamedTuple):
         }
 
 
-def read_installation(host: Host) -> Installation:
-    packages = _distributions(host)
+def read_installation(host: Host, packages: Mapping[str, Package]) -> Installation:
     torch_site = modules.torch_site(host)
     records = [name for name in _conda_meta(host) if name.endswith(".json")]
     return Installation(
@@ -113,7 +112,8 @@ def find_installer(host: Host, packages: Mapping[str, Package]) -> Installer:
     return Installer("pip", (host.executable, "-m", "pip"))
 
 
-def _distributions(host: Host) -> dict[str, Package]:
+def read_packages(host: Host) -> dict[str, Package]:
+    """Takes about a millisecond for each."""
     packages: dict[str, Package] = {}
     for found in distributions(path=list(host.python_path)):
         try:

@@ -1,47 +1,33 @@
-"""From ONNX Runtime's own words to a problem.
-
-The number in "CUDA failure N" is a cudaError:
-https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TYPES.html
-"""
+"""From ONNX Runtime's own words to a problem, whichever model was being loaded or run."""
 
 from __future__ import annotations
 
 import os
+import re
 
+from ortboot._facts import statuses
 from ortboot._facts.providers import CUDA, TENSORRT
 from ortboot._facts.releases import CUDA_UNAVAILABLE, TENSORRT_UNAVAILABLE
-from ortboot._problem import Problem
+from ortboot._machine import limits
+from ortboot._problem import Problem, raised_in
 
-# Phrases, and what they mean whichever model was being loaded or run. The first match counts.
+STATUS_NUMBER = re.compile(r"CUDA failure (\d+)")
+GPU_FAILED = Problem("smoke-failed", "The GPU failed.")
+NOT_ON_THE_GPU = Problem("cpu-fallback", "ONNX Runtime would not put the whole model on the GPU.")
+# For messages without a number that means something. The first match counts.
 MEANINGS = (
-    (
-        ("CUDA failure 3:",),
-        Problem("forked", "CUDA cannot start; was this process forked after using it?"),
-    ),
     (
         (
             "out of memory",
             "Failed to allocate memory",
             "_ALLOC_FAILED",
+            "_ALLOCATION_FAILED",
             "is smaller than requested",
         ),
-        Problem(
-            "out-of-memory",
-            "The GPU is out of memory. Free some, or see gpu_mem_limit and arena_extend_strategy.",
-        ),
+        statuses.MEANINGS[statuses.OUT_OF_MEMORY],
     ),
-    (
-        ("CUDA failure 35:", "UnsupportedPtxVersion"),
-        Problem("driver-too-old", "The driver is too old."),
-    ),
-    (
-        ("CUDA failure 100:",),
-        Problem("no-device", "ONNX Runtime finds no GPU."),
-    ),
-    (
-        ("NoKernelImageForDevice", "no kernel image", "InvalidPtx", "_ARCH_MISMATCH"),
-        Problem("gpu-unsupported", "ONNX Runtime or cuDNN has no code for this GPU."),
-    ),
+    (("no kernel image", "_ARCH_MISMATCH"), statuses.MEANINGS[statuses.NO_BINARY_FOR_GPU]),
+    (("Invalid device ID",), statuses.MEANINGS[statuses.INVALID_DEVICE]),
     (
         ("_VERSION_MISMATCH",),
         Problem("library-mismatch", "cuDNN has parts of different releases.", culprits=("cudnn",)),
@@ -50,8 +36,19 @@ MEANINGS = (
         ("SUBLIBRARY_LOADING_FAILED",),
         Problem("library-missing", "cuDNN cannot load one of its parts.", culprits=("cudnn",)),
     ),
+    # Before the options: ONNX Runtime asks CUDA about device_id, and blames that for any failure.
     (
-        ("provider option", "EP option", "The value for the key", "Graph feature", "graph capture"),
+        (
+            *("CUDA failure", "CUDA error", "CUBLAS failure", "CUFFT failure", "CURAND failure"),
+            *("CUDNN failure", "CUDNN_FE failure", 'provider option "device_id"'),
+        ),
+        GPU_FAILED,
+    ),
+    (
+        (
+            *("provider option", "EP option", "The value for the key"),
+            *("Graph feature", "graph capture feature"),
+        ),
         Problem("bad-option", "ONNX Runtime refused the provider options."),
     ),
     (
@@ -60,53 +57,59 @@ MEANINGS = (
     ),
     (
         ("assigned to the default CPU EP", "wasn't able to be loaded", "Failed to load library"),
-        Problem("cpu-fallback", "ONNX Runtime would not put the whole model on the GPU."),
+        NOT_ON_THE_GPU,
     ),
-    (
-        ("CUDA failure", "CUDNN failure", "CUBLAS failure", "CUDNN_FE failure", "TensorRT EP"),
-        Problem("smoke-failed", "The GPU failed."),
-    ),
+    (("TensorRT EP",), GPU_FAILED),
 )
 # Another thread's first Conv captures a stream, and meanwhile these calls are refused.
-TRANSIENT = ("CUDA failure 900", "CUDA failure 901", "StreamCapture")
+TRANSIENT = ("CUDA failure 900", "CUDA failure 901", "ErrorStreamCapture")
 
-ERROR_PREFIX, VERBOSE_PREFIX = "[E:onnxruntime", "[V:onnxruntime"  # of lines in its log
-LINES_QUOTED, LONGEST_QUOTED_LINE = 8, 500
+
+def is_its_own(exception: Exception) -> bool:
+    """Any other, such as one from the caller's signal handler, is not ours to explain."""
+    return raised_in(exception, "onnxruntime", "ortboot")
+
+
+def text_of(exception: Exception) -> str:
+    said = str(exception)
+    return f"MemoryError {said}".rstrip() if isinstance(exception, MemoryError) else said
 
 
 def recognise(said: str) -> Problem | None:
-    """The problem behind an exception's text. None suggests that the model is at fault."""
+    """What a message from a GPU session shows, if anything. The caller adds it as evidence."""
+    problem = limits.from_words(said) or statuses.MEANINGS.get(_status_in(said))
+    if problem:
+        return problem
     for phrases, problem in MEANINGS:
         if any(phrase in said for phrase in phrases):
-            if problem.code == "cpu-fallback":
-                return problem.with_evidence(why_dropped(CUDA), said)
-            return problem.with_evidence(said)
+            return dropped(problem, CUDA) if problem is NOT_ON_THE_GPU else problem
     return None
+
+
+def recognise_on_cpu(said: str) -> Problem | None:
+    if "Failed to allocate memory" in said:
+        return limits.no_memory()
+    problem = recognise(said)
+    is_about_options = problem is not None and problem.code == "bad-option"
+    return problem if is_about_options else limits.from_words(said)
 
 
 def is_transient(said: str) -> bool:
     return any(phrase in said for phrase in TRANSIENT)
 
 
-def why_dropped(provider: str) -> str:
+def dropped(problem: Problem, provider: str) -> Problem:
+    """Add what is known of why a session lacks a provider."""
     variable = TENSORRT_UNAVAILABLE if provider == TENSORRT else CUDA_UNAVAILABLE
-    if os.environ.get(variable):
-        return f"{variable} is set in the environment, which turns the provider off."
-    return "ONNX Runtime gives its reason only on stderr. `ortboot doctor` checks every cause."
+    if os.environ.get(variable) == "1":
+        return problem.with_evidence(f"{variable}=1 is set, which turns the provider off.")
+    referral = "ONNX Runtime gives its reason only on stderr. `ortboot doctor` checks every cause."
+    return problem._replace(referral=referral)
 
 
-def with_logged_reason(problem: Problem, stderr: str) -> Problem:
-    """When ONNX Runtime drops a provider, only its log says why."""
-    if problem.code != "cpu-fallback":
-        return problem
-    errors = [line for line in stderr.splitlines() if ERROR_PREFIX in line]
-    return problem.with_evidence(*last_lines("\n".join(errors)))
-
-
-def last_lines(stderr: str) -> list[str]:
-    lines = [line for line in stderr.splitlines() if line.strip() and VERBOSE_PREFIX not in line]
-    return [line[:LONGEST_QUOTED_LINE] for line in lines[-LINES_QUOTED:]]
-
-
-def decode_log(stderr: bytes) -> str:
-    return stderr.replace(b"\0", b"").decode(errors="replace")  # on Windows, ORT's lines are UTF-16
+def _status_in(said: str) -> int:
+    number = STATUS_NUMBER.search(said)
+    if number:
+        return int(number[1])
+    named = [status for name, status in statuses.NAMES.items() if name in said]
+    return named[0] if named else statuses.SUCCESS

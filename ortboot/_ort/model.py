@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from ortboot._machine import limits
+from ortboot._machine.host import absolute
 from ortboot._problem import Failure, Problem, Run
 
 LFS_POINTER = b"version https://git-lfs"
@@ -18,19 +20,42 @@ IMPOSTORS = {
 }
 ENOUGH_TO_TELL = 64  # bytes
 
-# ONNX Runtime's words, in lower case.
-NEWER_FORMAT = ("unsupported model ir version", "unknown model file format version")
-NEWER_OPSET = ("till opset",)
-NOT_ONNX = ("protobuf parsing failed", "does not have a graph", "no graph was found")
-# "no such file" can only mean the data, as the model's own file has been read by then.
-NO_EXTERNAL_DATA = ("external data", "external initializer", "getfilelength", "no such file")
+LARGEST_MESSAGE = 2**31 - 1  # bytes; https://protobuf.dev/programming-guides/proto-limits/
 
+TOO_LARGE = "is over 2 GB, which is more than an ONNX file can hold"
+NEWER_FORMAT = "is newer than this ONNX Runtime reads"
+NEWER_OPSET = "uses a newer opset than this ONNX Runtime reads"
+NOT_ONNX = "is not ONNX, or is truncated"
+DATA_BEHIND_A_LINK = "has its external data outside its folder, which ONNX Runtime refuses"
+DATA_TRUNCATED = "has external data that is truncated"
+DATA_MISSING = "lacks its external data"
+# ONNX Runtime's words for each, in lower case. The first match counts.
+VERDICTS = {
+    NEWER_FORMAT: ("unsupported model ir version", "unknown model file format version"),
+    NEWER_OPSET: ("till opset",),
+    NOT_ONNX: ("protobuf parsing failed", "does not have a graph", "no graph was found"),
+    DATA_BEHIND_A_LINK: ("escapes model directory",),
+    DATA_TRUNCATED: ("can not be read in full", "unexpected end of file"),
+    # "no such file" can only mean the data, as the model's own file has been read by then.
+    DATA_MISSING: ("external data", "external initializer", "getfilelength", "no such file"),
+}
 UPGRADE = "Upgrade ONNX Runtime, or export the model for an older one."
+REMEDIES = {
+    TOO_LARGE: "Save it with external data, and pass its path.",
+    NEWER_FORMAT: UPGRADE,
+    NEWER_OPSET: UPGRADE,
+    DATA_BEHIND_A_LINK: (
+        "Copy or hard-link the files into one folder. A Hugging Face cache holds symbolic links; "
+        "download with local_dir."
+    ),
+    DATA_TRUNCATED: "Download or export the data file again.",
+}
 
 
 def as_source(model: object) -> str | bytes:
     if isinstance(model, (str, os.PathLike)):
-        return os.fsdecode(model)
+        path = os.fsdecode(model)
+        return path if os.path.lexists(path) else os.path.expanduser(path)
     if isinstance(model, (bytes, bytearray, memoryview)):
         return bytes(model)
     if not hasattr(model, "SerializeToString"):
@@ -40,25 +65,51 @@ def as_source(model: object) -> str | bytes:
         raise Failure(Problem("bad-model", summary))
     try:
         return bytes(model.SerializeToString())
+    except MemoryError:
+        raise
     except Exception as cause:  # protobuf's backends raise different types
         hint = "One over 2 GB has to be saved with external data and passed as a path."
         problem = Problem("bad-model", "The model cannot be serialised.", (str(cause), hint))
         raise Failure(problem) from cause
 
 
-def model_problem(model: str | bytes, said: str) -> Problem:
-    """`said` is the text of the exception that ONNX Runtime raised."""
+def problem_of_the_file(model: str | bytes) -> Problem | None:
+    """What shows without ONNX Runtime."""
     try:
-        start = _start_of(model)
+        start, size = _start_and_size(model)
     except FileNotFoundError:
         if os.path.isabs(model):
             return _problem(model, "does not exist")
-        return _problem(model, "does not exist", f"The working directory is {os.getcwd()}.")
+        where = f"is {absolute('.')}" if absolute(".") else "has been deleted"
+        return _problem(model, "does not exist", f"The working directory {where}.")
     except (OSError, ValueError) as cause:
-        return _problem(model, f"cannot be read: {getattr(cause, 'strerror', cause)}")
+        unreadable = _problem(model, f"cannot be read: {getattr(cause, 'strerror', cause)}")
+        return limits.from_exception(cause) or unreadable
     if not start:
         return _problem(model, "is empty")
-    return _impostor(model, start) or _from_its_words(model, said)
+    if isinstance(model, str) and model.encode(errors="ignore").decode() != model:
+        remedy = "Rename it, or pass its bytes."
+        return _problem(model, "has a path that is not UTF-8, as ONNX Runtime requires", remedy)
+    too_large = problem_for(TOO_LARGE, model) if size > LARGEST_MESSAGE else None
+    return _impostor(model, start) or too_large
+
+
+def verdict_in(said: str) -> str:
+    """What a message of ONNX Runtime's says of the model, or ""."""
+    for verdict, phrases in VERDICTS.items():
+        if any(phrase in said.lower() for phrase in phrases):
+            return verdict
+    return ""
+
+
+def problem_for(verdict: str, model: str | bytes) -> Problem:
+    if verdict != DATA_MISSING:
+        hints = [REMEDIES[verdict]] if verdict in REMEDIES else []
+    elif isinstance(model, bytes):
+        hints = ["Pass the model as a path, so that the files beside it can be found."]
+    else:
+        hints = [f"Missing: {path}" for path in _missing_data(model)]
+    return _problem(model, verdict or "cannot be loaded", *hints)
 
 
 def _impostor(model: str | bytes, start: bytes) -> Problem | None:
@@ -72,37 +123,18 @@ def _impostor(model: str | bytes, start: bytes) -> Problem | None:
     return None
 
 
-def _from_its_words(model: str | bytes, said: str) -> Problem:
-    def says(phrases: tuple[str, ...]) -> bool:
-        return any(phrase in said.lower() for phrase in phrases)
-
-    if says(NEWER_FORMAT):
-        return _problem(model, "is newer than this ONNX Runtime reads", UPGRADE, said)
-    if says(NEWER_OPSET):
-        return _problem(model, "uses a newer opset than this ONNX Runtime reads", UPGRADE, said)
-    if says(NOT_ONNX):
-        return _problem(model, "is not ONNX, or is truncated", said)
-    if says(NO_EXTERNAL_DATA):
-        if isinstance(model, bytes):
-            hints = ["Pass the model as a path, so that the files beside it can be found."]
-        else:
-            hints = [f"Missing: {path}" for path in _missing_data(model)]
-        return _problem(model, "lacks its external data", *hints, said)
-    return _problem(model, "cannot be loaded", said)
-
-
 def _problem(model: str | bytes, verdict: str, *evidence: str) -> Problem:
     name = f"The model {model!r}" if isinstance(model, str) else "The model"
     return Problem("bad-model", f"{name} {verdict}.", evidence)
 
 
-def _start_of(model: str | bytes) -> bytes:
+def _start_and_size(model: str | bytes) -> tuple[bytes, int]:
     if isinstance(model, bytes):
-        return model[:ENOUGH_TO_TELL]
+        return model[:ENOUGH_TO_TELL], len(model)
     if os.path.exists(model) and not os.path.isfile(model):
         raise ValueError("it is not a file")
     with open(model, "rb") as file:
-        return file.read(ENOUGH_TO_TELL)
+        return file.read(ENOUGH_TO_TELL), os.path.getsize(model)
 
 
 def _missing_data(path: str) -> list[str]:

@@ -7,10 +7,10 @@ import re
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Mapping
+from typing import IO, TYPE_CHECKING, Mapping
 
 from ortboot._facts.providers import CPU
-from ortboot._ort import failures, sessions
+from ortboot._ort import sessions, stderr
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, Providers
@@ -41,22 +41,22 @@ class Placement:
     copies: Copies
 
 
-def measure(ort: Ort, model: str, providers: Providers) -> Placement:
+def measure(ort: Ort, model: str | bytes, providers: Providers) -> Placement:
     options = ort.SessionOptions()
     options.log_severity_level = VERBOSE
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     # Only the verbose log has the final graph with its copies, in every release and without
     # running the model. It is written by native code, so the descriptor itself is redirected.
-    with tempfile.TemporaryFile() as log:
-        stderr = os.dup(STDERR)
+    with _scratch_file() as log:
+        original = os.dup(STDERR)
         os.dup2(log.fileno(), STDERR)
         try:
             session = sessions.construct(ort, model, options, providers)
         finally:
-            os.dup2(stderr, STDERR)
-            os.close(stderr)
+            os.dup2(original, STDERR)
+            os.close(original)
         log.seek(0)
-        nodes = parse(failures.decode_log(log.read()))
+        nodes = parse(stderr.decode(log.read()))
 
     # When one provider takes everything, the log does not list the operators.
     unnamed = all(operator == UNNAMED for _, operator in nodes)
@@ -91,3 +91,10 @@ def summarise(nodes: Counter[tuple[str, str]]) -> Placement:
         side[operator] += count
     copies = Copies(to_cpu=gpu.pop(COPY_TO_CPU, 0), to_gpu=gpu.pop(COPY_TO_GPU, 0))
     return Placement(dict(gpu), dict(cpu), copies)
+
+
+def _scratch_file() -> IO[bytes]:
+    """In memory where that can be, as a container may have no writable folder."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("ortboot"), "w+b")
+    return tempfile.TemporaryFile()

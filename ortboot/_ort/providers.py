@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, cast
 
 from ortboot._facts.providers import CUDA
+from ortboot._machine import limits, modules
 from ortboot._machine.ort_install import OrtInstall
 from ortboot._plan.resolution import Resolution
 from ortboot._problem import ORT_CODES, Failure, Problem
@@ -16,16 +18,24 @@ CANNOT_RUN_AT_ALL = ("ort-missing", "ort-incompatible")
 NUMPY_PHRASES = ("_ARRAY_API", "numpy", "API version")
 
 
+def is_imported() -> bool:
+    return "InferenceSession" in modules.attributes("onnxruntime")
+
+
 def import_ort(loaded: Resolution) -> Ort:
     """Import it even if the GPU is of no use. Raises if it cannot run on the CPU either."""
     for problem in loaded.problems:
-        if problem.code in CANNOT_RUN_AT_ALL:
+        if problem.code in CANNOT_RUN_AT_ALL or "numpy" in problem.culprits:
             raise Failure(problem)
+    if is_imported():  # an import statement would wait for a hook that is still in that import
+        return cast("Ort", sys.modules["onnxruntime"])
     try:
         import onnxruntime
+
+        is_whole = hasattr(onnxruntime, "InferenceSession")  # which also wakes a lazy module
     except Exception as cause:
         raise Failure(_known_cause(loaded) or _import_problem(loaded.ort, cause)) from cause
-    if not hasattr(onnxruntime, "InferenceSession"):
+    if not is_whole:
         summary = f"The onnxruntime in {loaded.ort.folder} has no InferenceSession."
         raise Failure(_known_cause(loaded) or Problem("ort-conflict", summary))
     return cast("Ort", onnxruntime)
@@ -52,11 +62,22 @@ def _known_cause(loaded: Resolution) -> Problem | None:
     if not loaded.problems:
         return None
     root_cause = loaded.problems[0]
-    return root_cause if root_cause.code in ORT_CODES or loaded.ort.at_import else None
+    if root_cause.code == "ort-cpu-only":  # which keeps no one from importing it
+        return None
+    is_about_ort = root_cause.code in ORT_CODES or not loaded.ort.provider
+    return root_cause if is_about_ort or loaded.ort.at_import else None
 
 
 def _import_problem(install: OrtInstall, cause: Exception) -> Problem:
     said = f"{type(cause).__name__}: {cause}".rstrip(": ")
+    limit = limits.from_words(said, getattr(cause, "path", None) or install.extension)
+    if limit and limits.NO_EXECUTABLE_STACK in said:  # it is the release that does not fit
+        return limit._replace(code="ort-incompatible").with_evidence(said)
+    if limit:
+        return limit.with_evidence(said)
+    if isinstance(cause, PermissionError) and cause.filename:
+        return limits.forbidden(cause.filename)
+
     problem = Problem("ort-incompatible", f"{install} cannot be imported.")
     if "GLIBC" in said:
         problem = problem.with_evidence("It needs a newer C library than this system has.")

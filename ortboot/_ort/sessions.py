@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 RETRY_DELAYS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # seconds
+# ONNX Runtime sets this from user_compute_stream, whatever it was given.
+DERIVED_OPTIONS = ("has_user_compute_stream",)
 
 
 def construct(
@@ -59,24 +61,36 @@ def with_retries(action: Callable[[], T]) -> T:
         try:
             return action()
         except Exception as cause:
-            if not failures.is_transient(str(cause)):
+            if not (failures.is_its_own(cause) and failures.is_transient(str(cause))):
                 raise
             log(f"trying again after: {cause}")
             time.sleep(delay)
     return action()
 
 
-def require_provider(session: Session, provider: str, device_id: int | None) -> None:
+def plain_options(ort: Ort, like: SessionOptions | None) -> SessionOptions:
+    """For a session of our own. All sessions must share the kind of thread pool that `like` has."""
+    options = ort.SessionOptions()
+    if getattr(like, "use_per_session_threads", True):
+        options.intra_op_num_threads = 1  # starting a pool would take longer than the work
+    else:
+        options.use_per_session_threads = False
+    return options
+
+
+def require_provider(session: Session, provider: str, device_id: int | None) -> int:
+    """Returns the GPU that the session is on."""
     active = list(session.get_providers())
     summary = f"The session is not on {provider}; it has {', '.join(active)}."
     if provider not in active:
-        raise Failure(Problem("cpu-fallback", summary, (failures.why_dropped(provider),)))
+        raise Failure(failures.dropped(Problem("cpu-fallback", summary), provider))
     if CPU in active[: active.index(provider)]:
         raise Failure(Problem("cpu-fallback", summary))
     echoed = session.get_provider_options().get(provider, {}).get("device_id")
     if device_id is not None and echoed not in (None, str(device_id)):
         summary = f"The session is on GPU {echoed}, not on GPU {device_id}."
         raise Failure(Problem("cpu-fallback", summary))
+    return int(echoed or device_id or 0)
 
 
 def _in_this_build(ort: Ort, providers: Providers) -> list[str]:
@@ -99,7 +113,7 @@ def _verify(session: Session, providers: Providers) -> None:
             require_provider(session, provider, int(providers[provider]["device_id"]))
     echoed = session.get_provider_options().get(CUDA, {})
     for name, value in providers.get(CUDA, {}).items():
-        comparable = name in OPTIONS[CUDA] and name in echoed
+        comparable = name in OPTIONS[CUDA] and name in echoed and name not in DERIVED_OPTIONS
         if comparable and options.convert(CUDA, name, echoed[name]) != value:
             summary = f"ONNX Runtime dropped {name}={value}; the session has {echoed[name]}."
             raise Failure(Problem("cpu-fallback", summary))

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Callable, Mapping
 
 from ortboot._facts.providers import CPU, CUDA
 from ortboot._facts.releases import FIRST_TO_REFUSE_CPU_NODES
+from ortboot._log import log
+from ortboot._machine.host import read_text
 from ortboot._machine.ort_install import release_of
 from ortboot._ort import failures, sessions
 from ortboot._problem import Failure, Problem
@@ -22,10 +24,11 @@ if TYPE_CHECKING:
 WITH_CONV, WITHOUT_CONV = "smoke.onnx", "smoke_no_conv.onnx"
 SHAPES = {"x": (1, 8, 8, 8), "w": (8, 8, 3, 3), "m": (8, 8)}
 TOLERANCE = 0.01  # of the largest value; wide enough for TF32 and for FFT convolutions
+FAILED = Problem("smoke-failed", "The smoke model failed.")
 
 
 def run_on_gpu(ort: Ort, device_id: int, conv: bool, like: SessionOptions | None) -> None:
-    """`like` is the user's SessionOptions, whose kind of thread pool all sessions must share."""
+    """`like` is the user's SessionOptions."""
     # The default search times kernels in a captured stream, which other threads can trip over.
     cudnn = {"cudnn_conv_algo_search": "HEURISTIC"} if conv else {"enable_cudnn": "0"}
     providers = {CUDA: {"device_id": str(device_id), **cudnn}}
@@ -33,25 +36,35 @@ def run_on_gpu(ort: Ort, device_id: int, conv: bool, like: SessionOptions | None
         infer = _infer_with_the_cpu_forbidden
     else:
         infer = _infer_with_a_profile
-    _check(conv, lambda model, inputs: infer(ort, model, _options(ort, like), providers, inputs))
+
+    def run(model: bytes, inputs: Inputs) -> ndarray:
+        return infer(ort, model, sessions.plain_options(ort, like), providers, inputs)
+
+    _check(conv, run, failures.recognise)
 
 
 def run_on_cpu(ort: Ort) -> None:
-    def infer(model: bytes, inputs: Inputs) -> ndarray:
-        return sessions.construct(ort, model, _options(ort, None), {CPU: {}}).run(None, inputs)[0]
+    def run(model: bytes, inputs: Inputs) -> ndarray:
+        return _infer(ort, model, sessions.plain_options(ort, None), {CPU: {}}, inputs)
 
-    _check(conv=True, infer=infer)
+    _check(conv=True, run=run, recognise=failures.recognise_on_cpu)
 
 
-def _check(conv: bool, infer: Callable[[bytes, Inputs], ndarray]) -> None:
+def _check(
+    conv: bool, run: Callable[[bytes, Inputs], ndarray], recognise: Callable[[str], Problem | None]
+) -> None:
     inputs = _inputs(conv)
     try:
-        result = sessions.with_retries(lambda: infer(_model(conv), inputs))
-    except Failure:
-        raise
+        result = sessions.with_retries(lambda: run(_model(conv), inputs))
     except Exception as cause:
-        unknown = Problem("smoke-failed", "The smoke model failed.", (str(cause),))
-        raise Failure(failures.recognise(str(cause)) or unknown) from cause
+        if isinstance(cause, Failure) or not failures.is_its_own(cause):
+            raise
+        said = failures.text_of(cause)
+        problem = recognise(said) or FAILED
+        # The options are ours, and the context was alive a moment ago: a restart would not help.
+        if problem.code in ("bad-option", "context-lost"):
+            problem = FAILED
+        raise Failure(problem.with_evidence(said)) from cause
 
     expected = _expected(inputs)
     distance = abs(result - expected).max() if result.shape == expected.shape else float("inf")
@@ -61,11 +74,17 @@ def _check(conv: bool, infer: Callable[[bytes, Inputs], ndarray]) -> None:
         raise Failure(Problem("smoke-failed", summary, (evidence,)))
 
 
+def _infer(
+    ort: Ort, model: bytes, options: SessionOptions, providers: Providers, inputs: Inputs
+) -> ndarray:
+    return sessions.construct(ort, model, options, providers).run(None, inputs)[0]
+
+
 def _infer_with_the_cpu_forbidden(
     ort: Ort, model: bytes, options: SessionOptions, providers: Providers, inputs: Inputs
 ) -> ndarray:
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    return sessions.construct(ort, model, options, providers).run(None, inputs)[0]
+    return _infer(ort, model, options, providers, inputs)
 
 
 def _infer_with_a_profile(
@@ -74,7 +93,12 @@ def _infer_with_a_profile(
     """Older releases tell where a node ran only in a profile, and only write that to a file."""
     from tempfile import TemporaryDirectory
 
-    with TemporaryDirectory(prefix="ortboot-") as folder:
+    try:
+        scratch = TemporaryDirectory(prefix="ortboot-")
+    except OSError as cause:
+        log(f"not checking where the smoke model's nodes run, as that takes a file: {cause}")
+        return _infer(ort, model, options, providers, inputs)
+    with scratch as folder:
         options.enable_profiling = True
         options.profile_file_prefix = os.path.join(folder, "smoke")
         session = sessions.construct(ort, model, options, providers)
@@ -82,9 +106,8 @@ def _infer_with_a_profile(
             result = session.run(None, inputs)[0]
         finally:
             path = session.end_profiling()
-        with open(path, encoding="utf-8", errors="replace") as file:
-            profile = file.read()
-    if CPU in profile or CUDA not in profile:
+        profile = read_text(path)  # empty on a full disk, which proves nothing
+    if CPU in profile or (profile and CUDA not in profile):
         raise Failure(Problem("cpu-fallback", "ONNX Runtime ran the smoke model on the CPU."))
     return result
 
@@ -93,15 +116,6 @@ def _model(conv: bool) -> bytes:
     name = WITH_CONV if conv else WITHOUT_CONV
     with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
         return file.read()
-
-
-def _options(ort: Ort, like: SessionOptions | None) -> SessionOptions:
-    options = ort.SessionOptions()
-    if getattr(like, "use_per_session_threads", True):
-        options.intra_op_num_threads = 1  # starting a pool would take longer than the model
-    else:
-        options.use_per_session_threads = False
-    return options
 
 
 def _inputs(conv: bool) -> Inputs:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import Dict, Iterable, Iterator, NamedTuple, Sequence
+from typing import Dict, Iterable, Iterator, NamedTuple
 
 from ortboot import _binary
 from ortboot._facts import libraries
-from ortboot._machine.host import Host, list_folder, numbers
+from ortboot._machine import limits
+from ortboot._machine.host import Host, list_folder
+from ortboot._plan import cudnn
 from ortboot._plan.needs import Need
 from ortboot._plan.resolution import ALREADY_LOADED, LibraryFile
 from ortboot._plan.search import Folder
-
-CUDA_MAJOR_DIGITS = 2
 
 
 class Place(NamedTuple):
@@ -28,10 +28,12 @@ class Flaw(NamedTuple):
     path: str
     reason: str  # completes a sentence that starts with the path
     absent: tuple[str, ...] = ()
+    remedy: str = ""  # where installing is none
 
     @property
     def waivable(self) -> bool:
-        return self.code != "library-broken"  # loading such a file would kill the process
+        # Loading any other would fail, or kill the process.
+        return self.code in ("library-missing", "library-mismatch")
 
 
 class Candidate(NamedTuple):
@@ -76,29 +78,50 @@ def judge(need: Need, copy: Copy, host: Host, cuda: int) -> Candidate:
     files, flaws, notes = _read_files(need, copy, host)
     home = next(iter(copy.values())).folder
 
-    absent = tuple(name for name in need.names if name not in copy)
-    if absent:
-        flaws.append(Flaw("library-missing", home.path, f"lacks {', '.join(absent)}", absent))
-
+    absent = [name for name in need.names if name not in copy]
     cured_by: tuple[str, ...] = ()
     if need.family == "cudnn":
-        flaws += _mixed_releases(files)
-        for name in _training_parts(need, host):
-            if name not in copy:
-                notes.append(f"{name} was not found; only training needs it.")
-        built_for = _cuda_major_of_cudnn(files, host.system)
-        if cuda and built_for and built_for != cuda:
-            path = copy[need.front].path if need.front in copy else home.path
-            reason = f"is for CUDA {built_for}, not CUDA {cuda}"
-            # There can be only one cuDNN 9 in a process, and these two have the better claim.
-            if home.torch or any(file.source == ALREADY_LOADED for file in files):
-                notes.append(f"{path} {reason}. It is used because it is torch's or is loaded.")
-                if not flaws:
-                    cured_by = (libraries.file_name(host.system, "cublasLt", built_for),)
-            flaws.append(Flaw("library-mismatch", path, reason))
+        parts = cudnn.parts(need, files, host.system)
+        absent = [name for name in parts.needed if name not in copy]
+        files = [_required(file, need) if file.name in parts.needed else file for file in files]
+        flaws += _mixed_releases(files, [name for name in parts.tried if name not in copy], host)
+        spare = [name for name in parts.spare if name not in copy]
+        notes += [f"{name} was not found; inference does not need it." for name in spare]
+    if absent:
+        lack = Flaw("library-missing", home.path, f"lacks {', '.join(absent)}", tuple(absent))
+        flaws.append(lack)
+
+    built_for = cudnn.cuda_major(files, host.system) if need.family == "cudnn" else 0
+    if cuda and built_for and built_for != cuda:
+        path = copy[need.front].path if need.front in copy else home.path
+        reason = f"is for CUDA {built_for}, not CUDA {cuda}"
+        # There can be only one cuDNN 9 in a process, and these two have the better claim.
+        if home.torch or any(file.source == ALREADY_LOADED for file in files):
+            notes.append(f"{path} {reason}. It is used because it is torch's or is loaded.")
+            if not flaws:
+                cured_by = (libraries.file_name(host.system, "cublasLt", built_for),)
+        flaws.append(Flaw("library-mismatch", path, reason))
 
     worst_first = [flaw for flaw in flaws if not flaw.waivable] or flaws
     return Candidate(tuple(files), worst_first[0] if flaws else None, tuple(notes), cured_by)
+
+
+def _required(file: LibraryFile, need: Need) -> LibraryFile:
+    return file._replace(required=need.required)
+
+
+def _mixed_releases(files: list[LibraryFile], sought: list[str], host: Host) -> Iterator[Flaw]:
+    """`sought` are parts that this cuDNN will look for on the loader's path."""
+    if not files:
+        return
+    folder, releases = os.path.dirname(files[0].path), cudnn.linked_releases(files)
+    if len(releases) > 1:
+        yield Flaw("library-mismatch", folder, f"mixes releases of cuDNN ({', '.join(releases)})")
+    for name in sought:
+        stranger = cudnn.stranger_for(name, files, host)
+        if stranger:
+            reason = f"has no {name}, and would take {stranger}, which is of another release"
+            yield Flaw("library-mismatch", folder, reason)
 
 
 def _companions(need: Need, members: list[str], folder: Folder) -> list[str]:
@@ -130,7 +153,7 @@ def _read_files(
             files.append(LibraryFile(name, path, folder.source, required, binary))
         elif name in need.names:
             flaws.append(flaw)
-        elif need.family == "cudnn" and name not in _training_parts(need, host):
+        elif need.family == "cudnn" and not libraries.is_spare(name):
             flaws.append(flaw)  # cuDNN would open the damaged part by itself
         else:
             notes.append(f"{flaw.path} {flaw.reason}; it is left out.")
@@ -140,8 +163,13 @@ def _read_files(
 def _read(name: str, path: str, host: Host) -> tuple[_binary.Binary | None, Flaw | None]:
     try:
         binary = _binary.read(path)
+    except _binary.Forbidden as cause:
+        return None, Flaw("process-limit", path, str(cause), remedy=limits.GRANT_ACCESS)
     except _binary.BinaryError as cause:
         return None, Flaw("library-broken", path, str(cause))
+    if limits.is_noexec(path):
+        reason = "is on a file system that is mounted noexec"
+        return binary, Flaw("process-limit", path, reason, remedy=limits.REMOUNT)
     if (binary.system, binary.processor) != (host.system, host.processor):
         reason = f"is for another processor or system ({binary.processor} {binary.system})"
         return None, Flaw("library-broken", path, reason)
@@ -155,39 +183,3 @@ def _same_file(one: str, other: str) -> bool:
         return one == other or os.path.samefile(one, other)
     except OSError:
         return False
-
-
-def _training_parts(cudnn: Need, host: Host) -> tuple[str, ...]:
-    return libraries.cudnn_training_names(host.system, libraries.major_of(cudnn.front))
-
-
-def _mixed_releases(cudnn: Sequence[LibraryFile]) -> Iterator[Flaw]:
-    """System packages link each part to a file named after its release, so a mix shows."""
-    releases = {}
-    for file in cudnn:
-        if os.path.islink(file.path):
-            target = os.path.basename(os.path.realpath(file.path))
-            release = numbers(libraries.split(target).version)
-            if len(release) == 3:  # major, minor and patch
-                releases[release] = target
-    if len(releases) > 1:
-        reason = f"mixes releases of cuDNN ({', '.join(releases.values())})"
-        yield Flaw("library-mismatch", os.path.dirname(cudnn[0].path), reason)
-
-
-def _cuda_major_of_cudnn(files: Sequence[LibraryFile], system: str) -> int:
-    """Which CUDA a cuDNN is for, or 0. The builds share every file name and SONAME."""
-    needle = b"cublasLt64_" if system == "windows" else b"libcublasLt.so."
-    for file in files:
-        if not file.binary or libraries.stem_of(file.name) not in libraries.CUDNN_TELLTALES:
-            continue
-        for name in file.needed:
-            if libraries.family_of(name) == "cublas":
-                return libraries.major_of(name)
-        try:
-            digits = _binary.find(file.path, file.binary.strings, needle, CUDA_MAJOR_DIGITS)
-        except _binary.BinaryError:
-            continue
-        if digits and digits.isdigit():
-            return int(digits)
-    return 0

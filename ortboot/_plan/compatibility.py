@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator, Mapping, Sequence
 
 from ortboot._binary import BinaryError, fatbin
-from ortboot._facts import libraries
+from ortboot._facts import libraries, statuses
 from ortboot._facts.locations import COMPAT_FOLDER
 from ortboot._machine.host import Host, numbers
 from ortboot._plan.resolution import Resolution
@@ -48,15 +48,14 @@ def gpu_problems(resolution: Resolution, target: Target) -> Iterator[Problem]:
     ort, gpu = resolution.ort, target.gpu
     if gpu is None or not gpu.arch or not ort.provider:
         return
-    code = _code_unless_it_runs(ort.provider, gpu)
-    if code:
-        yield _unsupported(str(ort), ort.provider, code, gpu, culprits=())
+    for problem in _code_problems(str(ort), ort.provider, target, gpu):
+        yield problem
         return
     for file in resolution.files:
         if libraries.stem_of(file.name) in libraries.CUDNN_KERNELS:
-            code = _code_unless_it_runs(file.path, gpu)
-            if code:
-                yield _unsupported("This cuDNN", file.path, code, gpu, culprits=("cudnn",))
+            for problem in _code_problems("This cuDNN", file.path, target, gpu):
+                culprit = "cudnn" if problem.code == "gpu-unsupported" else "driver"
+                yield problem._replace(culprits=(culprit,))
 
 
 def _has_compat_driver(host: Host, branch: int) -> bool:
@@ -64,26 +63,29 @@ def _has_compat_driver(host: Host, branch: int) -> bool:
     return any(numbers(name) >= (branch,) for name in names)
 
 
-def _code_unless_it_runs(path: str, gpu: Gpu) -> list[fatbin.GpuCode]:
-    """All of a library's GPU code if none of it runs on the GPU. Empty if any does, or in doubt."""
+def _code_problems(name: str, path: str, target: Target, gpu: Gpu) -> list[Problem]:
+    """One if none of a library's GPU code will run. None if any will, or in doubt."""
     seen = set()
     try:
         for code in fatbin.gpu_code(path):
-            if code.runs_on(gpu.arch):
+            if code.runs_on(gpu.arch) and target.driver_compiles(code.cuda):
                 return []
             seen.add(code)
     except BinaryError:
         return []
-    return sorted(seen)
+    if not seen:
+        return []
+    contents = f"{path} has {', '.join(dict.fromkeys(map(str, sorted(seen))))}."
+    too_new = [code.cuda for code in seen if code.runs_on(gpu.arch)]
+    if not too_new:
+        summary = f"{name} has no code for {gpu}."
+        return [Problem("gpu-unsupported", summary, (contents,), predicted=True)]
 
-
-def _unsupported(
-    name: str, path: str, code: list[fatbin.GpuCode], gpu: Gpu, culprits: tuple[str, ...]
-) -> Problem:
-    return Problem(
-        "gpu-unsupported",
-        f"{name} has no code for {gpu}.",
-        (f"{path} has {', '.join(map(str, code))}.",),
-        culprits=culprits,
-        predicted=True,
+    assert target.driver and target.driver.cuda  # or nothing would be too new for it
+    needed, supported = ("{}.{}".format(*cuda) for cuda in (min(too_new), target.driver.cuda))
+    summary = (
+        f"{name} has only PTX of CUDA {needed} for {gpu}, "
+        f"but the NVIDIA driver supports CUDA {supported}."
     )
+    evidence = (*statuses.PTX_TOO_NEW.evidence, contents)
+    return [Problem("driver-too-old", summary, evidence, predicted=True)]

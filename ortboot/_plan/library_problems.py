@@ -6,26 +6,35 @@ import os
 from typing import Mapping, Sequence
 
 from ortboot._facts import libraries
+from ortboot._machine import limits
 from ortboot._machine.host import list_folder
 from ortboot._machine.ort_install import OrtInstall
 from ortboot._plan.candidates import Flaw
 from ortboot._plan.needs import Need
-from ortboot._plan.search import Folder
+from ortboot._plan.search import GIVEN_SOURCES, Folder
 from ortboot._problem import Problem
 
 VERDICTS = {
     "library-missing": "no copy was found",
     "library-mismatch": "what was found is for another version",
     "library-broken": "what was found cannot be loaded",
+    "process-limit": "this process is kept from it",
 }
+DOCTOR_LISTS_ALL = "`ortboot doctor -v` lists every folder."
+NVIDIAS_FOLDERS = ("nvidia", "cuda", "cudnn", "libcudnn", "tensorrt")  # how their names start
+LIBRARY_FOLDERS = ("lib", "lib64", "bin")
 # What major_of() gives for libcudart.so, and for the 32-bit cudart32_110.dll.
 NOT_A_VERSION = (0, 32)
 
 
 def problems(
-    ort: OrtInstall, unmet: Mapping[Need, Sequence[Flaw]], folders: Sequence[Folder]
+    ort: OrtInstall,
+    unmet: Mapping[Need, Sequence[Flaw]],
+    folders: Sequence[Folder],
+    closed: Sequence[Folder],
 ) -> list[Problem]:
     """One for each kind of fault, naming every library that has it."""
+    unmet = {need: [*_shut_out(need, closed, flaws), *flaws] for need, flaws in unmet.items()}
     required = [need for need in unmet if need.required]
     optional = [need for need in unmet if not need.required]
     other_versions = {need: _other_version(need, folders) for need in required if not unmet[need]}
@@ -45,16 +54,39 @@ def problems(
                 evidence.append(f"{other_versions[need]} is another version.")
         if code == "library-missing":
             sources = dict.fromkeys(["wheel", *(folder.source for folder in folders)])
-            evidence.append(f"Looked in: {', '.join(sources)}. `ortboot doctor -v` lists all.")
+            evidence.append(f"Looked in: {', '.join(sources)}.")
+        evidence += [flaw.remedy for need in needs for flaw in unmet[need] if flaw.remedy]
         problem = Problem(
             code,
             f"{ort} needs {', '.join(names)}, but {VERDICTS[code]}.",
-            tuple(evidence),
+            tuple(dict.fromkeys(evidence)),
             culprits=tuple(need.family for need in needs + optional),  # one fix can bring them all
             predicted=all(unmet[need][0].waivable for need in needs if unmet[need]),
+            referral=DOCTOR_LISTS_ALL if code == "library-missing" else "",
         )
         result.append(problem)
     return result
+
+
+def _shut_out(need: Need, closed: Sequence[Folder], flaws: Sequence[Flaw]) -> list[Flaw]:
+    """A library is not called missing while a folder that may well hold it cannot be read."""
+    if any(flaw.code == "library-broken" for flaw in flaws):
+        return []
+    return [
+        Flaw("process-limit", folder.path, "may not be read by this user", (), limits.GRANT_ACCESS)
+        for folder in closed
+        if folder.source in GIVEN_SOURCES or _may_hold(folder.path, need.family)
+    ]
+
+
+def _may_hold(folder: str, family: str) -> bool:
+    *_, parent, name = ["", "", *(part for part in folder.lower().split(os.sep) if part)]
+    if name in LIBRARY_FOLDERS:
+        return _may_hold(os.path.dirname(folder), family)
+    if parent == "nvidia":  # one wheel's folder, or the one that CUDA 13's wheels share
+        is_shared = name[len("cu") :].isdecimal()
+        return is_shared or name.endswith("runtime" if family == "cudart" else family)
+    return name.startswith(NVIDIAS_FOLDERS)
 
 
 def _names_to_give(need: Need, flaws: Sequence[Flaw]) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ class Need(NamedTuple):
     family: str
     names: tuple[str, ...]  # all from one folder
     required: bool = True
+    linked: tuple[str, ...] = ()  # those of the names that a binary asks for; the rest are implied
 
     @property
     def front(self) -> str:
@@ -42,6 +43,7 @@ def needs_of(system: str, ort: OrtInstall, request: LibraryRequest) -> list[Need
 
 def group(system: str, names: Iterable[str], *, required: bool) -> list[Need]:
     """Sort library names into families, adding the members that the names imply."""
+    names = list(names)
     families: dict[tuple[str, int], list[str]] = {}
     for name in names:
         family, major = libraries.family_of(name), libraries.major_of(name)
@@ -59,7 +61,9 @@ def group(system: str, names: Iterable[str], *, required: bool) -> list[Need]:
             members.insert(0, name)  # a part that is not in the table; the front stays last
         else:
             members.append(name)
-    return [
-        Need(family, tuple(dict.fromkeys(members)), required)
-        for (family, _), members in families.items()
-    ]
+
+    result = []
+    for (family, _), members in families.items():
+        linked = tuple(name for name in members if name in names)
+        result.append(Need(family, tuple(dict.fromkeys(members)), required, linked))
+    return result

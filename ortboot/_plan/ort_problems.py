@@ -7,13 +7,18 @@ from typing import Iterator
 
 from ortboot import _binary
 from ortboot._facts.releases import GPU_WHEEL, PROVIDER_FILES, WHEELS_WITHOUT_CUDA
+from ortboot._machine import limits
 from ortboot._machine.host import Host, list_folder, numbers, read_text
 from ortboot._machine.modules import assigned_string
 from ortboot._machine.ort_install import BUILD_INFO, OrtInstall, module_name
-from ortboot._problem import Problem
+from ortboot._problem import Problem, restart_needed
 
 
 def problems(ort: OrtInstall, host: Host) -> Iterator[Problem]:
+    closed = ort.forbidden or (limits.closed_folder(ort.capi) if ort.folder else "")
+    if closed:
+        yield limits.forbidden(closed)
+        return
     if not ort.files:
         yield _absent(ort, host)
         return
@@ -107,6 +112,10 @@ def _wrong_numpy(ort: OrtInstall) -> Iterator[Problem]:
     whole_file = _binary.Span(0, os.path.getsize(ort.extension))
     if _binary.find(ort.extension, whole_file, b"numpy._core") is not None:
         return  # rebuilt for NumPy 2, as conda-forge has done
+    if ort.numpy_on_disk and numbers(ort.numpy_on_disk) < (2,):
+        change = f"NumPy {ort.numpy} is imported, but {ort.numpy_on_disk} is installed now."
+        yield restart_needed(change)._replace(culprits=("numpy",))
+        return
     yield Problem(
         "ort-incompatible",
         f"{ort} was built for NumPy 1, but NumPy {ort.numpy} is installed.",

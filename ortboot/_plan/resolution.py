@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
+from ortboot._machine.host import absolute
 from ortboot._problem import Problem, bad_option
 
 if TYPE_CHECKING:
@@ -85,4 +86,4 @@ def _as_folders(search_paths: Paths | None) -> tuple[str, ...]:
         raise bad_option(f"search_paths must be folders, not {search_paths!r}.") from cause
     if any("\0" in folder for folder in folders):
         raise bad_option(f"search_paths has a NUL character in {folders!r}.")
-    return tuple(os.path.abspath(folder) for folder in folders if folder)
+    return tuple(absolute(folder) or folder for folder in folders if folder)

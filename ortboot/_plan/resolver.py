@@ -9,7 +9,7 @@ from typing import Iterator, Mapping, Sequence
 from ortboot._facts import libraries
 from ortboot._facts.releases import PROVIDER_FILES
 from ortboot._machine import loader_path
-from ortboot._machine.host import Host
+from ortboot._machine.host import Host, path_entries
 from ortboot._machine.ort_install import OrtInstall
 from ortboot._plan import candidates, needs, ort_problems
 from ortboot._plan.candidates import Candidate, Copy, Flaw, Place
@@ -37,15 +37,24 @@ def resolve(request: LibraryRequest, host: Host, ort: OrtInstall) -> Resolution:
     waived = tuple(problem for problem in problems if is_waived(problem, host.env))
     standing = root_cause_first(problem for problem in problems if problem not in waived)
 
-    absent = [path for path in request.search_paths if not os.path.isdir(path)]
     notes = (
-        *(f"search_paths: {path} is not a folder." for path in absent),
+        *_useless_paths(request, host),
         *chooser.notes(),
         *(waiver_note(problem) for problem in waived),
     )
     files = chooser.files()
     plan = Plan(libraries_of(files), chooser.rejected(), notes)
     return Resolution(request, host, ort, files, plan, standing, waived)
+
+
+def _useless_paths(request: LibraryRequest, host: Host) -> Iterator[str]:
+    for path in request.search_paths:
+        if not os.path.isdir(path):
+            yield f"search_paths: {path} is not a folder."
+    for entry in filter(None, path_entries(host.env, "ORTBOOT_PATH")):
+        path = os.path.expanduser(entry)
+        if not (os.path.isabs(path) and os.path.isdir(path)):
+            yield f"ORTBOOT_PATH: {entry} is not the absolute path of a folder."
 
 
 def _other_problems(request: LibraryRequest, host: Host, ort: OrtInstall) -> Iterator[Problem]:
@@ -60,7 +69,7 @@ def _other_problems(request: LibraryRequest, host: Host, ort: OrtInstall) -> Ite
 
 class _Chooser:
     def __init__(self, host: Host, ort: OrtInstall, search: Search) -> None:
-        self._host, self._ort = host, ort
+        self._host, self._ort, self._search = host, ort, search
         self._unread_folders = search.folders()
         self._files: dict[str, LibraryFile] = {}  # by lower-case name, as Windows ignores case
         self._flaws: dict[Need, list[Flaw]] = {}
@@ -98,7 +107,8 @@ class _Chooser:
         from ortboot._plan import library_problems
 
         unmet = {need: self._flaws[need] for need in self._unmet}
-        return library_problems.problems(self._ort, unmet, list(self._folders()))
+        folders, closed = list(self._folders()), self._search.closed_folders()
+        return library_problems.problems(self._ort, unmet, folders, closed)
 
     def _folders(self) -> Iterator[Folder]:
         """The search from its start, with no folder looked for twice."""

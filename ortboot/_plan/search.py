@@ -7,8 +7,8 @@ from typing import Iterator, Mapping, NamedTuple
 
 from ortboot import _binary
 from ortboot._facts import locations
-from ortboot._machine import loader_path, modules
-from ortboot._machine.host import Host, list_folder, numbers, path_entries
+from ortboot._machine import limits, loader_path, modules
+from ortboot._machine.host import Host, absolute, list_folder, numbers, path_entries
 from ortboot._machine.ort_install import OrtInstall
 
 GIVEN_SOURCES = ("search_paths", "ORTBOOT_PATH")
@@ -29,7 +29,7 @@ class Search:
         """Every folder worth a look, best first. Lazy, as most searches end among the wheels."""
         seen, last_resort = set(), []
         for folder in self._proposals():
-            path = os.path.abspath(folder.path)
+            path = absolute(folder.path)
             if (path, folder.loader) in seen or not os.path.isdir(path):
                 continue
             if os.path.isabs(folder.path) and os.path.basename(path) != "stubs":
@@ -38,6 +38,15 @@ class Search:
             elif folder.loader:  # not our choice, but the loader would take it, so not missing
                 last_resort.append(folder._replace(path=path))
         yield from last_resort
+
+    def closed_folders(self) -> list[Folder]:
+        """Those that keep this user out of a place where the search would look."""
+        closed: dict[str, Folder] = {}
+        for folder in self._proposals():
+            path = limits.closed_folder(absolute(folder.path))
+            if path:
+                closed.setdefault(path, folder._replace(path=path))
+        return list(closed.values())
 
     def _proposals(self) -> Iterator[Folder]:
         yield from self._given_paths()
@@ -87,7 +96,8 @@ class Search:
         for file in python:
             paths += _rpath_of(file)
         for path in paths:
-            yield Folder(path, "rpath", loader=True)
+            for folder in loader_path.with_hwcaps(path, host):
+                yield Folder(folder, "rpath", loader=True)
         if host.system == "windows":
             yield Folder(os.path.dirname(self._ort.provider), "beside ORT", loader=True)
 
@@ -127,6 +137,7 @@ class Search:
 
     def _any_layout(self, root: str, source: str) -> list[Folder]:
         """For a folder that someone has named, which may be an installation or hold wheels."""
+        root = os.path.expanduser(root)  # only a shell would have done it
         paths = self._below(root, locations.LAYOUTS) + self._below(root, locations.WHEEL_LAYOUTS)
         parent, name = os.path.split(os.path.normpath(root))
         if name == "nvidia":
@@ -154,6 +165,8 @@ class Search:
 
 def _newest_first(folder: str, prefix: str) -> list[str]:
     names = [name for name in list_folder(folder) if name.startswith(prefix)]
+    if not names:  # as a shell leaves it, so that a folder which cannot be listed is noticed
+        return [os.path.join(folder, f"{prefix}*")]
     return [os.path.join(folder, name) for name in sorted(names, key=numbers, reverse=True)]
 
 

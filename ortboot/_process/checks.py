@@ -16,15 +16,13 @@ from ortboot._ort import providers, smoke
 from ortboot._plan import compatibility
 from ortboot._plan.resolution import Resolution
 from ortboot._problem import Problem
-from ortboot._process import head_start, libraries
+from ortboot._process import head_start, libraries, restart
 from ortboot._process.device import SmokeRun
 from ortboot._process.state import Process
 from ortboot._target import Gpu
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, SessionOptions
-
-MIB = 2**20
 
 
 class Examination:
@@ -46,16 +44,6 @@ class Examination:
         self.gpus: list[Gpu] = []
         self.ort: Ort | None = None
 
-    def with_free_memory(self, problem: Problem) -> Problem:
-        driver = self.process.driver
-        if problem.code != "out-of-memory" or not driver.has_context(self.device_id):
-            return problem
-        memory = driver.memory(self.device_id)
-        if memory is None:
-            return problem
-        line = f"GPU {self.device_id}: {memory.free // MIB} of {memory.total // MIB} MiB free."
-        return problem._replace(evidence=(line, *problem.evidence))
-
 
 def _files(exam: Examination) -> Iterable[Problem]:
     return exam.resolution.problems
@@ -68,21 +56,21 @@ def _load(exam: Examination) -> Iterable[Problem]:
 
 def _import(exam: Examination) -> Iterable[Problem]:
     exam.ort = providers.import_ort(exam.resolution)
-    return ()
+    return restart.problems(exam.process, exam.resolution.ort)
 
 
 def _driver(exam: Examination) -> Iterable[Problem]:
     if exam.target.system not in DRIVER_NAMES:
         return ()
     head_start.wait_for_driver(exam.process, exam.device_id)
-    exam.target = exam.target._replace(driver=exam.process.driver.info())
+    exam.target = exam.target._replace(driver=exam.process.open_driver())
     return compatibility.driver_problems(exam.resolution, exam.target)
 
 
 def _gpu(exam: Examination) -> Iterable[Problem]:
     if exam.target.driver is None:
         return ()
-    exam.gpus = exam.process.driver.start()
+    exam.gpus = exam.process.driver_jobs.run("driver", exam.process.driver.start)
     if exam.device_id >= len(exam.gpus):
         return [compatibility.no_such_gpu(exam.device_id, exam.gpus, os.environ)]
     exam.target = exam.target._replace(gpu=exam.gpus[exam.device_id])
@@ -90,9 +78,13 @@ def _gpu(exam: Examination) -> Iterable[Problem]:
 
 
 def _context(exam: Examination) -> Iterable[Problem]:
-    if exam.target.gpu is not None:
-        exam.process.driver.context(exam.device_id)
-    return ()
+    driver, device_id = exam.process.driver, exam.device_id
+    if exam.target.gpu is None:
+        return ()
+    if not driver.has_context(device_id):
+        exam.process.driver_jobs.run(f"context {device_id}", lambda: driver.context(device_id))
+    lost = driver.context_problem(device_id)
+    return [lost] if lost else []
 
 
 def _cuda_provider(exam: Examination) -> Iterable[Problem]:
@@ -109,7 +101,7 @@ def _smoke_model(exam: Examination) -> Iterable[Problem]:
         assert exam.ort is not None
         if not device.has_passed(conv=conv, here=True):  # another thread may have got there first
             smoke.run_on_gpu(exam.ort, exam.device_id, conv, exam.sess_options)
-            device.smoke_runs.append(SmokeRun(passed=True, conv=conv, here=True))
+            device.smoke_runs.append(SmokeRun(conv=conv, here=True))
 
     if not device.has_passed(conv=conv, here=True):
         exam.process.gate.alone(run)

@@ -7,19 +7,22 @@ that a death loses nothing that it had found.
 from __future__ import annotations
 
 import base64
+import functools
 import io
 import os
 import pickle
 import signal
 import subprocess
 import sys
-import threading
 import time
 from typing import IO, Any, Callable, Generic, NamedTuple, TypeVar
 
 from ortboot._log import log
-from ortboot._ort.failures import decode_log, last_lines
-from ortboot._problem import Problem, bad_option
+from ortboot._machine import limits
+from ortboot._ort import stderr as ort_log
+from ortboot._problem import Problem, raised_in
+from ortboot._process import lifeline
+from ortboot._process.jobs import LIMIT_HINT, Job, time_limit
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -35,10 +38,11 @@ STDOUT, STDERR = 1, 2
 LARGEST_PLAIN_STATUS = 255  # above it is a Windows NTSTATUS, which is known in hexadecimal
 
 # In seconds.
-DEFAULT_TIMEOUT = 300  # compiling PTX for a GPU newer than the build can take minutes
-POLL_INTERVAL = 0.01
+TICK_INTERVAL = 0.1
 PATIENCE_AFTER_KILL = 5  # stuck in the driver, a child may outlast even that
 PATIENCE_WITH_PIPE = 2
+# These come from the child's own code. Any other was sent to it, as for a lack of memory.
+FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 
 
 class Message(NamedTuple):
@@ -57,50 +61,53 @@ def run(
     function: Callable[[A, Send[T]], T], argument: A, tick: Tick | None = None
 ) -> Outcome[T] | None:
     """Call a module's function in a child. None, with the reason logged, if there can be none."""
-    limit = _timeout()
+    limit, call = time_limit(), pickle.dumps((function, argument))
     try:
-        child = _spawn(_encode((function, argument)))
+        child = _spawn()
     except OSError as cause:
+        if not raised_in(cause, "ortboot", "subprocess"):
+            raise
+        shortage = limits.from_exception(cause)
+        if shortage:  # which may pass, whereas CUDA once started here would stay
+            return Outcome(None, shortage, "")
         log(f"checking in this process, as no child can be started: {cause}")
         return None
 
-    # The child's end is awaited, not its pipes': a process that it started may keep them open.
-    assert child.stdout and child.stderr
-    stdout, stderr = _PipeReader(child.stdout), _PipeReader(child.stderr)
     try:
+        assert child.stdin and child.stdout and child.stderr
+        Job("child's input", functools.partial(_write, child.stdin, call)).start()
+        stdout, stderr = _PipeReader(child.stdout), _PipeReader(child.stderr)
+        # The child's end is awaited, not its pipes': a process that it started may keep them open.
         in_time = _ends_within(child, limit, tick)
     finally:
         child.kill()
         _ends_within(child, PATIENCE_AFTER_KILL)
 
-    last, log_text = _last_message(stdout.result()), decode_log(stderr.result())
+    last, log_text = _last_message(stdout.result()), ort_log.decode(stderr.result())
     if last.doing is None:
         return Outcome(last.result, None, log_text)
-    if in_time:
-        summary = f"A child process died ({_ending(child.returncode)}) while {last.doing}."
-        crash = Problem("crashed", summary)
-    else:
-        summary = f"A child process did not finish within {limit:g} s while {last.doing}."
-        crash = Problem("crashed", summary, ("ORTBOOT_TIMEOUT sets the limit, in seconds.",))
-    return Outcome(last.result, crash.with_evidence(*last_lines(log_text)), log_text)
+    crash = _death(child.returncode, last.doing) if in_time else _hang(limit, last.doing)
+    return Outcome(last.result, crash.with_evidence(*ort_log.last_lines(log_text)), log_text)
 
 
 def serve() -> None:
     """The child's main function."""
+    lifeline.end_with(int(sys.argv[1]))
     channel = os.fdopen(os.dup(STDOUT), "wb")
     os.dup2(STDERR, STDOUT)  # whatever else is printed belongs in the log
 
     def send(doing: str | None, result: object) -> None:
-        channel.write(b"\n" + MARK + _encode(Message(doing, result)) + b"\n")
+        channel.write(b"\n" + MARK + base64.b64encode(pickle.dumps(Message(doing, result))) + b"\n")
         channel.flush()
 
-    function, argument = _decode(sys.argv[1].encode())
+    send("starting", None)  # which fails if the parent has gone already
+    function, argument = pickle.load(sys.stdin.buffer)
     send(None, function(argument, send))
     sys.stderr.flush()
     os._exit(0)  # taking CUDA down in good order only costs time
 
 
-def _spawn(call: bytes) -> subprocess.Popen[bytes]:
+def _spawn() -> subprocess.Popen[bytes]:
     # In these, sys.executable is the application itself.
     if getattr(sys, "frozen", False) or "__compiled__" in globals():
         raise OSError("this is a frozen application")
@@ -114,14 +121,19 @@ def _spawn(call: bytes) -> subprocess.Popen[bytes]:
     # `ortboot run` would have the child load libraries before it has been told which.
     env = {name: value for name, value in os.environ.items() if name != "ORTBOOT_RUN"}
     return subprocess.Popen(
-        [sys.executable, "-c", BOOTSTRAP, call.decode(), *path],
-        bufsize=0,
-        stdin=subprocess.DEVNULL,
+        [sys.executable, "-c", BOOTSTRAP, str(os.getpid()), *path],
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=env,
+        start_new_session=True,  # Ctrl-C is for the parent's handler to judge
         creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
     )
+
+
+def _write(pipe: IO[bytes], data: bytes) -> None:
+    with pipe:
+        pipe.write(data)
 
 
 class _PipeReader:
@@ -129,55 +141,49 @@ class _PipeReader:
 
     def __init__(self, pipe: IO[bytes]) -> None:
         self._chunks: list[bytes] = []
-        self._thread = threading.Thread(
-            target=self._read, args=[pipe], name="ortboot pipe", daemon=True
-        )
-        self._thread.start()
+        self._job = Job("child's output", lambda: self._read(pipe)).start()
 
     def result(self) -> bytes:
-        self._thread.join(PATIENCE_WITH_PIPE)
+        self._job.wait(PATIENCE_WITH_PIPE)
         return b"".join(self._chunks)
 
     def _read(self, pipe: IO[bytes]) -> None:
         with pipe:
-            while chunk := pipe.read(io.DEFAULT_BUFFER_SIZE):
+            while chunk := os.read(pipe.fileno(), io.DEFAULT_BUFFER_SIZE):
                 self._chunks.append(chunk)
-
-
-def _encode(value: object) -> bytes:
-    return base64.b64encode(pickle.dumps(value))
-
-
-def _decode(text: bytes) -> Any:
-    return pickle.loads(base64.b64decode(text))
 
 
 def _last_message(stdout: bytes) -> Message:
     *whole_lines, _unfinished = stdout.split(b"\n")
     for line in reversed(whole_lines):
         if line.startswith(MARK):
-            message: Message = _decode(line[len(MARK) :])
+            message: Message = pickle.loads(base64.b64decode(line[len(MARK) :]))
             return message
     return Message("starting", None)
 
 
 def _ends_within(child: subprocess.Popen[bytes], limit: float, tick: Tick | None = None) -> bool:
-    started = time.monotonic()
-    while child.poll() is None:
+    started, waiter = time.monotonic(), Job("child", child.wait).start()
+    while not waiter.wait(TICK_INTERVAL):
         waited = time.monotonic() - started
         if waited >= limit:
             return False
         if tick:
             tick(waited)
-        time.sleep(POLL_INTERVAL)
     return True
 
 
-def _timeout() -> float:
-    text = os.environ.get("ORTBOOT_TIMEOUT") or str(DEFAULT_TIMEOUT)
-    if not text.replace(".", "", 1).isdecimal() or float(text) == 0:
-        raise bad_option(f"ORTBOOT_TIMEOUT must be a number of seconds above 0, not {text!r}.")
-    return float(text)
+def _death(status: int, doing: str) -> Problem:
+    ending = _ending(status)
+    was_sent_a_signal = status < 0 and ending not in FAULTS
+    memory_limits = tuple(limits.memory_limits())
+    summary = f"A child process died ({ending}) while {doing}."
+    return Problem("crashed", summary, memory_limits, passing=was_sent_a_signal)
+
+
+def _hang(limit: float, doing: str) -> Problem:
+    summary = f"A child process did not finish within {limit:g} s while {doing}."
+    return Problem("crashed", summary, (LIMIT_HINT,), passing=True)
 
 
 def _ending(status: int) -> str:

@@ -13,24 +13,27 @@ T = TypeVar("T")
 
 class SessionGate:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._inside: list[int] = []  # thread ids
+        # Taken directly, because an interrupt can cut Condition.__enter__ short and leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._inside: set[int] = set()  # thread ids
 
     def is_inside(self) -> bool:
         """Tells a patched constructor that the call is our own."""
         return threading.get_ident() in self._inside
 
     def alongside_others(self, build: Callable[[], T]) -> T:
-        with self._changed:
-            self._inside.append(threading.get_ident())
+        this_thread = threading.get_ident()
         try:
+            with self._lock:
+                self._inside.add(this_thread)
             return build()
         finally:
-            with self._changed:
-                self._inside.remove(threading.get_ident())
+            self._inside.discard(this_thread)
+            with self._lock:
                 self._changed.notify_all()
 
     def alone(self, run: Callable[[], T]) -> T:
-        with self._changed:  # which is reentrant, and keeps the others out until the run is over
+        with self._lock:  # which keeps the others out until the run is over
             self._changed.wait_for(lambda: not self._inside)
             return self.alongside_others(run)

@@ -7,11 +7,12 @@ import sys
 
 from ortboot._cuda.primer import Primer, is_worth_priming
 from ortboot._log import log
+from ortboot._machine import limits, modules
 from ortboot._machine.target import this_python
 from ortboot._plan.resolution import LibraryRequest, Resolution
 from ortboot._problem import Failure
 from ortboot._process import libraries
-from ortboot._process.jobs import Job
+from ortboot._process.jobs import Job, time_limit
 from ortboot._process.state import Process
 
 
@@ -21,12 +22,15 @@ def start(process: Process, request: LibraryRequest, device_id: int) -> Resoluti
         resolution = libraries.loaded_or_resolved(process, request)
         if resolution.problems or request in process.device(device_id).checked:
             return resolution
+        # The driver would take all the addresses that are left, and NumPy's import would exit.
+        if limits.memory_limits():
+            return resolution
 
         driver, driver_job, gpu_is_idle = process.driver, None, False
         if _driver_is_worth_starting(process, resolution):
             # With ONNX Runtime imported or CUDA in use, priming could upset others' work.
-            gpu_is_idle = "onnxruntime" not in sys.modules and not driver.is_in_use()
-            driver_job = process.jobs.start(
+            gpu_is_idle = not modules.imported_version("onnxruntime") and not driver.is_in_use()
+            driver_job = process.driver_jobs.start(
                 _job_name(device_id), lambda: driver.start_early(device_id)
             )
         if request not in process.loaded:
@@ -37,9 +41,10 @@ def start(process: Process, request: LibraryRequest, device_id: int) -> Resoluti
 
 
 def warm_up(process: Process, device_id: int) -> None:
+    time_limit()  # a bad one is reported now, not by whoever waits for the jobs
     start(process, LibraryRequest(), device_id)
     # Whoever creates a session from now on must find every library, not half of them.
-    if "onnxruntime" in sys.modules:
+    if "onnxruntime" in sys.modules or limits.memory_limits():
         libraries.preload(process, LibraryRequest(), despite_problems=True)
     elif not any(isinstance(finder, _ImportGate) for finder in sys.meta_path):
         sys.meta_path.insert(0, _ImportGate(process))
@@ -54,7 +59,7 @@ def import_numpy() -> None:
 
 
 def wait_for_driver(process: Process, device_id: int) -> None:
-    process.jobs.wait(_job_name(device_id))
+    process.driver_jobs.wait(_job_name(device_id))
 
 
 def _job_name(device_id: int) -> str:
@@ -66,7 +71,8 @@ def _driver_is_worth_starting(process: Process, resolution: Resolution) -> bool:
     if process.driver.is_forked():
         return False
     try:
-        target = this_python(resolution.host)._replace(driver=process.driver.info())
+        process.driver_jobs.require_none_hung()
+        target = this_python(resolution.host)._replace(driver=process.open_driver())
     except Failure:
         return False  # the checks will meet it again
     return target.driver_runs(resolution.ort.cuda)
@@ -78,7 +84,7 @@ def _start_primers(
     library_job = process.background_load
 
     def prime(primer: Primer) -> None:
-        loaded = library_job.wait() if library_job else resolution
+        loaded = library_job.result_if_any() if library_job else resolution
         driver_job.wait()
         if loaded and _is_safe_to_call(loaded, resolution):
             primer.prime()
@@ -86,7 +92,7 @@ def _start_primers(
     for file in filter(is_worth_priming, resolution.files):
         primer = Primer(process.driver, device_id, file)
         process.primers.append(primer)
-        process.jobs.start(f"first use of {file.name}", functools.partial(prime, primer))
+        process.driver_jobs.start(f"first use of {file.name}", functools.partial(prime, primer))
 
 
 def _is_safe_to_call(loaded: Resolution, planned: Resolution) -> bool:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import os
-from typing import Iterable, NamedTuple
+from typing import TYPE_CHECKING, Iterable, NamedTuple
 
-from ortboot._cuda.driver_problems import DEVICE_UNAVAILABLE
 from ortboot._facts.libraries import family_of
+from ortboot._facts.statuses import DEVICE_UNAVAILABLE
 from ortboot._log import log
-from ortboot._ort.failures import with_logged_reason
+from ortboot._machine import modules, ort_install
+from ortboot._ort import smoke
+from ortboot._ort.stderr import with_logged_reason
 from ortboot._plan.resolution import LibraryRequest
 from ortboot._problem import Failure, Problem
-from ortboot._process import child, libraries, sessions, state
-from ortboot._process.device import SmokeRun
-from ortboot._process.state import Process
+from ortboot._process import child, libraries, restart, sessions, state
+from ortboot._process.device import Refusal, SmokeRun
+from ortboot._process.interrupts import undisturbed
+from ortboot._process.jobs import time_limit
+
+if TYPE_CHECKING:
+    from ortboot._process.state import Process
 
 EXCLUSIVE_GPU = "checking in this process, as the child found the GPU in exclusive use"
 
@@ -23,33 +29,54 @@ class SmokeTask(NamedTuple):
     device_id: int
 
 
-def is_available(process: Process, device_id: int) -> bool:
-    """Raises the problem when it is first found, and returns False from then on."""
-    if process.driver.is_forked():
-        return False
+def require_available(process: Process, device_id: int) -> None:
+    """Raises the reason why the smoke model does not run there."""
+    time_limit()  # a bad one is reported whether or not this call needs it
     device, request = process.device(device_id), LibraryRequest()
+    problems = undisturbed(process, lambda: problems_of_this_process(process, device_id))
+    if problems:
+        raise Failure(problems[0])
     with device.asking:
         if device.has_passed(conv=True, here=False):
-            return True
-        if device.has_failed():
-            return False
+            return
+        packages = undisturbed(process, lambda: modules.package_records(process.host()))
+        if device.refusal and device.refusal.packages == packages:
+            raise Failure(device.refusal.problem)
         # This is not remembered, as a preload with search_paths may yet cure it.
-        _require_sound_files(process, request)
-        here = process.driver.is_in_use()
+        task = _task(process, request, device_id)
         try:
-            if here or not _passes_in_child(process, request, device_id):
+            if undisturbed(process, process.driver.is_in_use) or not _passes(process, task):
                 sessions.prove(process, request, device_id, sess_options=None)
-        except Failure:
-            device.smoke_runs.append(SmokeRun(passed=False, conv=True, here=here))
+        except Failure as failure:
+            if not failure.problem.passing:
+                device.refusal = Refusal(failure.problem, packages)
             raise
-        return True
+
+
+def problems_of_this_process(process: Process, device_id: int) -> list[Problem]:
+    """What keeps this process from the GPU, and would not keep a child."""
+    driver = process.driver
+    if not driver.is_forked():
+        process.driver_jobs.wait()
+    lost = driver.context_problem(device_id)
+    if lost:
+        return [lost]
+    if not modules.imported_version("onnxruntime"):
+        return []
+    return list(restart.problems(process, ort_install.installed(process.host())))
 
 
 def prove_in_child(process: Process, request: LibraryRequest, device_id: int) -> None:
     """Raises the child's problem. Where no child can tell, it is left to the usual checks."""
     if not process.device(device_id).has_passed(conv=request.cudnn, here=False):
-        _require_sound_files(process, request)
-        _passes_in_child(process, request, device_id)
+        _passes(process, _task(process, request, device_id))
+
+
+def cpu_works_in_child(process: Process, request: LibraryRequest) -> bool:
+    """Whether what a CPU session loads is safe to load. True if no child can tell."""
+    request = undisturbed(process, lambda: _with_the_same_libraries(process, request))
+    outcome = child.run(_run_smoke_model_on_cpu, request)
+    return outcome is None or outcome.crash is None
 
 
 def loaded_folders(process: Process) -> tuple[str, ...]:
@@ -63,25 +90,34 @@ def found_the_gpu_taken(problems: Iterable[Problem]) -> bool:
     return any(problem.driver_status == DEVICE_UNAVAILABLE for problem in problems)
 
 
-def _require_sound_files(process: Process, request: LibraryRequest) -> None:
-    problems = libraries.loaded_or_resolved(process, request).problems
-    if problems:
-        raise Failure(problems[0])
+def _task(process: Process, request: LibraryRequest, device_id: int) -> SmokeTask:
+    """Raises a problem of the files, which takes no child to find."""
+
+    def prepare() -> SmokeTask:
+        problems = libraries.loaded_or_resolved(process, request).problems
+        if problems:
+            raise Failure(problems[0])
+        return SmokeTask(_with_the_same_libraries(process, request), device_id)
+
+    return undisturbed(process, prepare)
 
 
-def _passes_in_child(process: Process, request: LibraryRequest, device_id: int) -> bool:
-    """False if no child can be had or the GPU is ours alone. Raises any other failure."""
-    search_paths = loaded_folders(process) + request.search_paths
-    task = SmokeTask(request._replace(search_paths=search_paths), device_id)
+def _with_the_same_libraries(process: Process, request: LibraryRequest) -> LibraryRequest:
+    return request._replace(search_paths=loaded_folders(process) + request.search_paths)
+
+
+def _passes(process: Process, task: SmokeTask) -> bool:
+    """False if no child can be had or the GPU may be ours alone. Raises any other failure."""
     outcome = child.run(_run_smoke_model, task)
     if outcome is None:
         return False
     if outcome.crash:
+        process.child_has_crashed |= outcome.crash.code == "crashed"
         raise Failure(outcome.crash)
     failure = outcome.result
     if failure is None:
-        run = SmokeRun(passed=True, conv=request.cudnn, here=False)
-        process.device(device_id).smoke_runs.append(run)
+        run = SmokeRun(conv=task.libraries.cudnn, here=False)
+        process.device(task.device_id).smoke_runs.append(run)
         return True
     if found_the_gpu_taken([failure.problem]):
         log(EXCLUSIVE_GPU)
@@ -96,3 +132,11 @@ def _run_smoke_model(task: SmokeTask, send: child.Send[Failure | None]) -> Failu
     except Failure as failure:
         return failure
     return None
+
+
+def _run_smoke_model_on_cpu(request: LibraryRequest, send: child.Send[None]) -> None:
+    send("running the smoke model on the CPU", None)
+    try:
+        smoke.run_on_cpu(sessions.import_for_the_cpu(state.current(), request))
+    except Failure:
+        pass  # which the parent can safely meet for itself

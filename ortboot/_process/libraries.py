@@ -1,4 +1,4 @@
-"""Resolving and loading the libraries, once for each request."""
+"""Resolving and loading the libraries, once for each request. Call these undisturbed."""
 
 from __future__ import annotations
 
@@ -8,18 +8,24 @@ from ortboot._machine import ort_install
 from ortboot._plan import resolver
 from ortboot._plan.resolution import LibraryRequest, Resolution
 from ortboot._problem import waiver_note
+from ortboot._process.jobs import Job
 from ortboot._process.state import Process
 
 
 def resolve(process: Process, request: LibraryRequest) -> Resolution:
     wait_for_background_load(process)  # or it would see half of a family in the process
     host = process.host()
-    return resolver.resolve(request, host, ort_install.installed(host))
+    return _unless_cured(process, resolver.resolve(request, host, ort_install.installed(host)))
 
 
 def loaded_or_resolved(process: Process, request: LibraryRequest) -> Resolution:
     with process.lock:
         _adopt_background_load(process)
+        loaded = process.loaded.get(request)
+        # A fix may have replaced ONNX Runtime. A process that works is left to work.
+        is_outdated = loaded and ort_install.stamp_of(loaded.ort.provider) != loaded.ort.stamp
+        if is_outdated and not process.has_checked(request):
+            del process.loaded[request]
         return process.loaded.get(request) or resolve(process, request)
 
 
@@ -37,22 +43,49 @@ def load(process: Process, resolution: Resolution) -> Resolution:
         _adopt_background_load(process)
         if resolution.request in process.loaded:
             return process.loaded[resolution.request]
-        loaded = loading.load(resolution, process.loader, lambda: process.driver.open())
+        loaded = _unless_cured(process, _load_files(process, resolution))
         _record(process, loaded)
         return loaded
 
 
+def load_for_import(process: Process, request: LibraryRequest) -> Resolution:
+    """Only what the extension module links, as that of 1.27 does the CUDA runtime."""
+    with process.lock:
+        resolution = loaded_or_resolved(process, request)
+        names = set(resolution.ort.at_import)
+        for file in reversed(resolution.files):  # each comes before those that it links
+            if file.name in names:
+                names.update(file.needed)
+        files = tuple(file for file in resolution.files if file.name in names)
+        return _load_files(process, resolution._replace(files=files))
+
+
 def load_in_background(process: Process, resolution: Resolution) -> None:
-    """Hold `process.lock` from `loaded_or_resolved` until this has returned."""
-    loader, driver = process.loader, process.driver
-    process.background_load = process.jobs.start(
-        "libraries", lambda: loading.load(resolution, loader, driver.open)
-    )
+    """Hold `process.lock` from `loaded_or_resolved` until this has returned.
+
+    The job must import nothing, as an import may be waiting for it: have `process.driver` made.
+    """
+    process.background_load = Job("libraries", lambda: _load_files(process, resolution)).start()
 
 
 def wait_for_background_load(process: Process) -> Resolution | None:
     job = process.background_load
-    return job.wait() if job else None
+    return job.result_if_any() if job else None
+
+
+def _load_files(process: Process, resolution: Resolution) -> Resolution:
+    with process.loading:
+        return loading.load(resolution, process.loader, lambda: process.driver.open())
+
+
+def _unless_cured(process: Process, resolution: Resolution) -> Resolution:
+    if not resolution.problems:
+        return resolution
+    from ortboot._process import restart
+
+    request = resolution.request
+    problems = [restart.in_place_of(problem, process, request) for problem in resolution.problems]
+    return resolution._replace(problems=tuple(dict.fromkeys(problems)))
 
 
 def _adopt_background_load(process: Process) -> None:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Callable, Iterable, TypeVar
+from typing import TYPE_CHECKING, Callable, Iterable, NoReturn, TypeVar
 
-from ortboot._log import warn
-from ortboot._ort import failures, providers
-from ortboot._ort.model import model_problem
+from ortboot._facts.providers import CPU
+from ortboot._log import log, warn
+from ortboot._ort import blame, failures, providers
+from ortboot._ort import sessions as ort_sessions
 from ortboot._plan.resolution import LibraryRequest, Resolution
-from ortboot._problem import Failure, is_waived, waiver_note
-from ortboot._process import checks, head_start, libraries
+from ortboot._problem import Failure, Problem, is_waived, waiver_note
+from ortboot._process import causes, checks, head_start, libraries
 from ortboot._process.checks import Check, Examination
+from ortboot._process.interrupts import undisturbed
 from ortboot._process.state import Process
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort, SessionOptions
+    from ortboot._ort.protocols import Ort, Session, SessionOptions
 
 T = TypeVar("T")
 
@@ -31,21 +33,35 @@ def on_gpu(
     smoke: bool = True,
 ) -> T:
     """Raises the root cause, with the target as far as the checks had learnt it."""
-    resolution = head_start.start(process, request, device_id)
-    exam = Examination(process, resolution, device_id, sess_options)
+    exam = undisturbed(process, lambda: _begin(process, request, device_id, sess_options))
+    assert exam.ort is not None
+    ort, session = exam.ort, None
     try:
-        ort = _check_all_but_the_smoke_model(exam)
         # Building comes before the smoke model, because only it can overlap with the primers.
         try:
-            session = build(process, model, lambda: construct(ort))
+            session = build(process, ort, model, sess_options, lambda: construct(ort), on_gpu=True)
         except Failure:
             _finish(exam, smoke)  # if the smoke model fails too, the model is not to blame
             raise
         _finish(exam, smoke)
         return session
     except Failure as failure:
-        process.settle()
-        raise Failure(exam.with_free_memory(failure.problem), exam.target) from failure.__cause__
+        session = None  # or the error's traceback would keep it, and its memory on the GPU
+        _raise_in_context(failure, exam)
+
+
+def on_cpu(
+    process: Process,
+    request: LibraryRequest,
+    model: str | bytes,
+    sess_options: SessionOptions | None,
+) -> Session:
+    ort = undisturbed(process, lambda: import_for_the_cpu(process, request))
+
+    def construct() -> Session:
+        return ort_sessions.construct(ort, model, sess_options, {CPU: {}})
+
+    return build(process, ort, model, sess_options, construct, on_gpu=False)
 
 
 def prove(
@@ -55,42 +71,92 @@ def prove(
     on_gpu(process, request, device_id, lambda ort: None, model=b"", sess_options=sess_options)
 
 
-def import_without_gpu(process: Process, request: LibraryRequest) -> tuple[Ort, Resolution]:
-    # Whatever can be loaded is, as 1.27 needs the CUDA runtime even to be imported.
-    loaded = libraries.preload(process, request, despite_problems=True)
+def import_for_the_cpu(process: Process, request: LibraryRequest) -> Ort:
+    """Loads no more than the import takes: any other library may be why the GPU has failed."""
+    return providers.import_ort(libraries.load_for_import(process, request))
+
+
+def import_for_any_session(process: Process) -> tuple[Ort, Resolution]:
+    """Loads whatever can be loaded, and leaves the GPU alone."""
+    loaded = libraries.preload(process, LibraryRequest(), despite_problems=True)
     return providers.import_ort(loaded), loaded
 
 
-def build(process: Process, model: str | bytes, construct: Callable[[], T]) -> T:
-    """Construct a session for the user's model, and find the problem behind an exception."""
+def build(
+    process: Process,
+    ort: Ort,
+    model: str | bytes,
+    sess_options: SessionOptions | None,
+    construct: Callable[[], T],
+    *,
+    on_gpu: bool,
+) -> T:
+    """Construct a session for the user's model, and find the problem behind an exception.
+
+    This is done in the caller's own thread, whose GPU and denormal mode ONNX Runtime sets.
+    """
     try:
         return process.gate.alongside_others(construct)
-    except Failure:
+    except Failure as failure:
+        _let_go_of_sessions(failure)
         raise
     except Exception as cause:
-        said = str(cause)
-        raise Failure(failures.recognise(said) or model_problem(model, said)) from cause
+        if not failures.is_its_own(cause):
+            raise
+        _let_go_of_sessions(cause)
+        said = failures.text_of(cause)
+
+        def find() -> Problem:
+            return blame.problem_behind(said, ort, model, sess_options, on_gpu)
+
+        raise Failure(undisturbed(process, lambda: process.gate.alongside_others(find))) from cause
 
 
-def _check_all_but_the_smoke_model(exam: Examination) -> Ort:
-    request = exam.resolution.request
-    # A server written in C may fork without telling Python, so the driver is asked too.
-    if request in exam.device.checked and not exam.process.driver.is_forked():
-        exam.target = exam.device.checked[request]
-        _require(exam, [checks.IMPORT])
-    else:
-        if not exam.resolution.problems:
-            head_start.import_numpy()
-        _require(exam, checks.BEFORE_SMOKE_MODEL)
-        exam.device.checked[request] = exam.target
-    assert exam.ort is not None
-    return exam.ort
+def _begin(
+    process: Process, request: LibraryRequest, device_id: int, sess_options: SessionOptions | None
+) -> Examination:
+    """The head start, and every check but the smoke model."""
+    resolution = head_start.start(process, request, device_id)
+    exam = Examination(process, resolution, device_id, sess_options)
+    try:
+        # A server written in C may fork without telling Python, so the driver is asked too.
+        if request in exam.device.checked and not process.driver.is_forked():
+            exam.target = exam.device.checked[request]
+            exam.ort = providers.import_ort(resolution)
+            _require(exam, [checks.CONTEXT])
+        else:
+            if not resolution.problems:
+                head_start.import_numpy()
+            _require(exam, checks.BEFORE_SMOKE_MODEL)
+            exam.device.checked[request] = exam.target
+    except Failure as failure:
+        _raise_in_context(failure, exam)
+    return exam
 
 
 def _finish(exam: Examination, smoke: bool) -> None:
     exam.process.settle()
-    if smoke:
-        _require(exam, [checks.SMOKE_MODEL])
+    if smoke and not exam.device.has_passed(conv=exam.resolution.request.cudnn, here=True):
+        undisturbed(exam.process, lambda: _require(exam, [checks.SMOKE_MODEL]))
+
+
+def _let_go_of_sessions(exception: BaseException) -> None:
+    """A traceback keeps its frames' variables, and an error or a warning may be kept for long."""
+    import traceback
+
+    traceback.clear_frames(exception.__traceback__)
+
+
+def _raise_in_context(failure: Failure, exam: Examination) -> NoReturn:
+    _let_go_of_sessions(failure)
+    if failure.__cause__:
+        _let_go_of_sessions(failure.__cause__)
+    try:
+        exam.process.settle()
+    except Failure as hang:  # the failure that came first stands
+        log(str(hang))
+    problem = undisturbed(exam.process, lambda: causes.in_context(failure.problem, exam))
+    raise Failure(problem, exam.target) from failure.__cause__
 
 
 def _require(exam: Examination, order: Iterable[Check]) -> None:

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
-from typing import TYPE_CHECKING
+import time
+from typing import TYPE_CHECKING, Any, Mapping
 
 from ortboot._cuda.loader import Loader
+from ortboot._machine import modules
 from ortboot._machine.host import Host, current_host
+from ortboot._problem import Failure
 from ortboot._process.gate import SessionGate
-from ortboot._process.jobs import Job, Jobs
+from ortboot._process.jobs import DriverJobs, Job, time_limit
 
 if TYPE_CHECKING:
     from ortboot._cuda.driver import Driver
     from ortboot._cuda.primer import Primer
+    from ortboot._machine.packages import Package
     from ortboot._plan.resolution import LibraryRequest, Resolution
     from ortboot._process.device import Device
     from ortboot._process.patching import PatchSettings, Replacement
+    from ortboot._target import DriverInfo
 
-FORK_PATIENCE = 30  # seconds for each job; a driver that hangs must not take fork() with it
+# In seconds. A driver that hangs must not take fork() or exit with it.
+FORK_PATIENCE, EXIT_PATIENCE = 30, 5
 
 
 class Process:
@@ -29,6 +36,8 @@ class Process:
         self.loaded: dict[LibraryRequest, Resolution] = {}
         self.patch: PatchSettings | None = None
         self.replacements: dict[str, Replacement] = {}
+        self.child_has_crashed = False  # so that what it loaded is not tried here first
+        self._packages: tuple[tuple[str, ...], Mapping[str, Package]] | None = None
         self._driver: Driver | None = None
         self._devices: dict[tuple[int, str | None], Device] = {}
         self._renew()
@@ -36,17 +45,43 @@ class Process:
     def _renew(self) -> None:
         # A forked child gets these afresh, as it has none of the threads and no GPU context.
         self.lock = threading.RLock()  # held from choosing libraries until they are being loaded
+        self.loading = threading.RLock()  # held while they are, by code that does not log
         self.gate = SessionGate()
-        self.jobs = Jobs()
+        self.driver_jobs = DriverJobs()
         self.background_load: Job[Resolution] | None = None
+        self.left_behind: list[Job[Any]] = []  # by callers who were interrupted
         self.primers: list[Primer] = []
 
     def before_fork(self) -> None:
-        self.jobs.wait(timeout=FORK_PATIENCE)
+        self._wait_for_jobs(FORK_PATIENCE)
+        self.loading.acquire()  # a child must not get a library that is half initialised
 
-    def after_fork(self) -> None:
+    def after_fork_in_parent(self) -> None:
+        try:
+            self.loading.release()
+        except RuntimeError:  # before_fork was interrupted, and Python forks all the same
+            pass
+
+    def after_fork_in_child(self) -> None:
         self._renew()
         self._devices = {key: device.for_a_forked_child() for key, device in self._devices.items()}
+
+    def before_exit(self) -> None:
+        """The interpreter should not unload CUDA under a thread that is inside it."""
+        self._wait_for_jobs(EXIT_PATIENCE)
+        with self.loading:
+            pass
+
+    def _wait_for_jobs(self, patience: float) -> None:
+        """A job that outlasts this is not waited for here again."""
+        try:
+            patience = min(patience, time_limit())
+        except Failure:
+            pass  # any other call reports it
+        deadline = time.monotonic() + patience
+        for job in filter(None, [*self.left_behind, self.background_load, *self.driver_jobs.jobs]):
+            if not job.is_given_up and not job.is_this_thread():  # an import may fork
+                job.is_given_up = not job.wait(deadline - time.monotonic())
 
     def host(self) -> Host:
         return current_host(self.loader.loaded())
@@ -56,9 +91,27 @@ class Process:
         if self._driver is None:
             from ortboot._cuda.driver import Driver  # which preload() seldom needs
 
-            with self.lock:
+            with self.loading:
                 self._driver = self._driver or Driver(self.loader)
         return self._driver
+
+    def open_driver(self) -> DriverInfo:
+        driver = self.driver
+        with self.loading:
+            driver.open()
+        return driver.info()
+
+    def packages(self, host: Host) -> Mapping[str, Package]:
+        """Slow to read, so that is done again only once something has been installed."""
+        from ortboot._machine.packages import read_packages
+
+        records = modules.package_records(host)
+        if self._packages is None or self._packages[0] != records:
+            self._packages = records, read_packages(host)
+        return self._packages[1]
+
+    def has_checked(self, request: LibraryRequest) -> bool:
+        return any(request in device.checked for device in list(self._devices.values()))
 
     def device(self, device_id: int) -> Device:
         from ortboot._process.device import Device
@@ -68,17 +121,22 @@ class Process:
         return self._devices.setdefault(key, Device())
 
     def settle(self) -> None:
-        """End the background work, and free what it took on the GPU."""
+        """End the background work, and free what it took on the GPU. Raises if it hangs."""
         # Under the lock, so that no thread gets a session to run while another is still freeing.
         with self.lock:
-            self.jobs.finish()
+            self.driver_jobs.finish()
             while self.primers:
                 self.primers.pop().release()
 
 
 _process = Process()
+atexit.register(_process.before_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_process.before_fork, after_in_child=_process.after_fork)
+    os.register_at_fork(
+        before=_process.before_fork,
+        after_in_parent=_process.after_fork_in_parent,
+        after_in_child=_process.after_fork_in_child,
+    )
 
 
 def current() -> Process:

@@ -137,6 +137,86 @@ def test_session_ends_with_its_last_reference(working, arguments):
 
 
 @pytest.mark.parametrize(
+    "call, env",
+    [
+        (SESSION, {"FAKE_ORT": "wrong"}),  # built, and then given up
+        (f"{SESSION[:-1]}, fallback='cpu')", {"FAKE_ORT": "wrong"}),
+        (f"{SESSION[:-1]}, 1)", {"FAKE_ORT": "forget-options"}),
+        (f"{SESSION[:-1]}, fallback='cpu')", {"FAKE_ORT": "raise:something new"}),
+        ("ortboot.patch() or ort.InferenceSession('model.onnx')", {}),
+        ("ortboot.patch() or ort.InferenceSession('model.onnx', None, offered)", {}),
+    ],
+)
+def test_no_session_is_kept_by_an_error_a_warning_or_a_cycle(working, call, env):
+    working.add_tensorrt_provider()
+    code = f"""
+        import gc, onnxruntime as ort
+        offered = ort.get_available_providers()
+        gc.disable()
+        with warnings.catch_warnings(record=True) as caught:
+            try: {call}
+            except ortboot.OrtbootError as error: caught.append(error)
+        kind = ort.capi._pybind_state.InferenceSession
+        tell(sum(type(each) is kind for each in gc.get_objects()))
+    """
+    assert working.run(code, **env) == 0
+
+
+def test_packages_are_read_once_until_one_is_installed(working):
+    working.record("bystander", "1.0")
+    working.wheel_file("libcurand.so.10").unlink()
+    assert working.run("""
+        reads = []
+        sys.addaudithook(lambda event, args: event == "open" and "bystander" in str(args[0])
+                         and reads.append(1))
+        def fall_back():
+            del reads[:]
+            ortboot.create_session("model.onnx", fallback="cpu")
+            return bool(reads)
+        before = [fall_back(), fall_back()]
+        os.mkdir(os.path.join(os.path.dirname(ortboot.__path__[0]), "new-1.0.dist-info"))
+        tell([*before, fall_back()])
+    """) == [True, False, True]
+
+
+def test_deleted_working_directory(working):
+    assert working.run(
+        """
+        model = os.path.abspath("model.onnx")
+        os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone"), sys.path.insert(0, "")
+        os.environ["LD_LIBRARY_PATH"] += ":relative:"
+        ortboot.require_gpu(ortboot.create_session(model, search_paths="relative"))
+        problem = attempt(ortboot.create_session, "model.onnx")
+        tell([ortboot.diagnose(model).ok, problem["text"].splitlines()[1].strip()])
+        """,
+        CUDA_HOME="relative",
+    ) == [True, "The working directory has been deleted."]
+
+
+LAZILY = """
+import importlib.util
+spec = importlib.util.find_spec("onnxruntime")
+spec.loader = importlib.util.LazyLoader(spec.loader)
+lazy = sys.modules["onnxruntime"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(lazy)
+"""
+
+
+@pytest.mark.parametrize("first", ["", "ortboot.preload()", "ortboot.warm_up()", "ortboot.patch()"])
+def test_lazy_onnxruntime_is_not_woken_before_its_libraries(working, first):
+    """As in 1.27, the import fails without them."""
+    shim = working.capi / "_pybind_state.py"
+    working.write(shim, f"import ctypes; ctypes.CDLL('libcurand.so.10')\n{shim.read_text()}")
+    code = f"""{LAZILY}
+ortboot.resolve(), ortboot.provider_options(), ortboot.is_available()
+assert "onnxruntime.capi" not in sys.modules
+{first}
+tell(isinstance({SESSION}, lazy.InferenceSession))
+"""
+    assert working.run(code)
+
+
+@pytest.mark.parametrize(
     "model, last_line",
     [
         ("absent.onnx", "ortboot.OrtbootError: [bad-model]"),

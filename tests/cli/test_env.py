@@ -1,5 +1,11 @@
 """`ortboot env`."""
 
+import contextlib
+import os
+import pty
+import subprocess
+
+import pytest
 from support import native
 
 
@@ -14,3 +20,32 @@ def test_env_serves_a_program_without_ortboot(world):
     assert linked.endswith(":/kept\n")
     failed = world.cli("env")
     assert (failed.returncode, failed.stdout) == (1, "") and "[library-missing]" in failed.stderr
+
+
+@pytest.mark.parametrize("name", [b"caf\xe9", "库".encode(), b"a\x1b[2Jb"])
+@pytest.mark.parametrize(
+    "use", ['export LD_LIBRARY_PATH="$("$@")"', 'eval "$("$@" --export)"'], ids=["plain", "export"]
+)
+def test_folder_with_an_awkward_name(world, name, use):
+    native.wheels(world.home / os.fsdecode(name))
+    provider = world.add_ort().capi / "libonnxruntime_providers_cuda.so"
+    env = {"PYTHONPATH": os.fsdecode(name), "PYTHONIOENCODING": "ascii"}
+    words = (f'{use}; ldd "$0"', provider, world.python, "-m", "ortboot", "env")
+    linked = world.command("sh", "-c", *words, **env).stdout
+    assert "not found" not in linked and "nvidia/cudnn/lib/libcudnn.so.9" in linked
+
+
+@pytest.mark.parametrize("words", ["env", "env --export", "doctor -v"])
+def test_terminal_is_sent_no_control_character_from_a_name(working, words):
+    native.toolkit(working.home / "a\x1b[2Jb")
+    env = {**working.env, "NO_COLOR": "1", "ORTBOOT_PATH": str(working.home / "a\x1b[2Jb")}
+    ours, theirs = pty.openpty()
+    with subprocess.Popen(
+        [working.python, "-m", "ortboot", *words.split()], stdout=theirs, env=env
+    ):
+        os.close(theirs)
+        shown = b""
+        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+            while True:  # until the other end is closed, which raises
+                shown += terminal.read(4096)
+    assert b"[2Jb" in shown and b"\x1b" not in shown

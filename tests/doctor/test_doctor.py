@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 
 import pytest
@@ -82,6 +83,44 @@ def test_fallback(working):
     assert done.returncode == 0
     assert "passed on the CPU" in done.stdout and "[no-device]" in done.stdout
     assert working.cli("doctor", "--fallback", "cpu", FAKE_ORT="old-glibc").returncode == 1
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"FAKE_ORT": "abort"},
+        {"FAKE_ORT": "hang", "ORTBOOT_TIMEOUT": 5},
+        {"FAKE_DELAY_MS": 600_000, "ORTBOOT_TIMEOUT": 5},
+    ],
+)
+def test_fallback_is_tried_after_a_crash_or_a_hang(working, env):
+    done = working.cli("doctor", "model.onnx", "--fallback", "cpu", **env)
+    assert done.returncode == 0 and "passed on the CPU" in done.stdout
+    assert "[crashed]" in done.stdout
+
+
+def test_fallback_that_crashes_too_or_cannot_load_the_model(working):
+    assert working.cli("doctor", "--fallback", "cpu", FAKE_ORT="crash-on-import").returncode == 1
+    done = working.cli("doctor", "absent.onnx", "--fallback", "cpu", FAKE_GPUS=0)
+    assert done.returncode == 1 and done.stdout.count("[bad-model]") == 1
+
+
+def test_doctor_does_not_send_the_user_to_the_doctor(working):
+    session = "ortboot.create_session('model.onnx')"
+    for env in ({"FAKE_ORT": "drop-cuda"}, {}):
+        if not env:
+            shutil.rmtree(working.site / "nvidia")
+        assert "ortboot doctor" in working.error(session, **env)["text"]
+        assert "ortboot doctor" not in working.cli("doctor", **env).stdout
+
+
+@pytest.mark.parametrize("length", [600, 60_000])
+def test_logged_reason_keeps_its_end_and_loses_its_colour(working, length):
+    said = f"start {'x' * length} the cause\nand its second line"
+    [problem] = working.doctor(FAKE_ORT=f"log:{said}")["problems"]
+    assert problem["message"].endswith("x the cause\n  and its second line")
+    assert "] start x" in problem["message"] and "x1b" not in problem["message"]
+    assert (said.splitlines()[0] in problem["message"]) == (length == 600)
 
 
 def test_nothing_installed(world):

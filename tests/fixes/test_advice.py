@@ -73,6 +73,28 @@ def test_build_suits_the_target(facts, wanted):
     assert all(words in command for words in wanted)
 
 
+@pytest.mark.parametrize(
+    "python, wanted",
+    [(12, "onnxruntime-gpu>=1.19,<1.27"), (9, "onnxruntime-gpu>=1.11,<1.19")],  # 3.9 ends at 1.20
+)
+def test_ptx_that_is_too_new_is_cured_by_a_build_that_the_driver_can_run(python, wanted):
+    problem = Problem("driver-too-old", "", predicted=True)
+    h100_on_525 = target(python, driver=12, arch=90)
+    [fixed] = advice.with_fixes([problem], installation(12), h100_on_525)
+    assert wanted in fixed.steps[-1].words
+
+
+def test_no_command_where_only_a_newer_driver_helps():
+    assert fix("driver-too-old", ["driver"], on=target(driver=13, arch=90)) == []
+
+
+def test_cudnn_9_20_is_replaced_rather_than_reinstalled():
+    packages = {"nvidia-cudnn-cu13": Package("9.20.0.48")}
+    assert fix("library-mismatch", ["cudnn"], packages=packages) == [
+        f"{PIP} install 'nvidia-cudnn-cu13==9.*,!=9.20.*'"
+    ]
+
+
 def test_build_suits_torch():
     [command] = fix("ort-missing", cuda=0, torch=12)
     assert "onnxruntime-gpu>=1.19,<1.27" in command

@@ -1,5 +1,6 @@
 """Steps as the commands of each shell."""
 
+import os
 import subprocess
 
 import pytest
@@ -10,12 +11,15 @@ from ortboot._fixes import shell
 from ortboot._machine.host import Host
 from ortboot._problem import Run, SetVariable
 
+AWKWARD = "ab '\"$`\\!*?;&|<>()[]{}#~\n\té%\r\x1b\x9b\u202e\udcff"
+
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
-@given(st.text("ab '\"$`\\!*?;&|<>()[]{}#~\n\té%"))
+@given(st.lists(st.sampled_from(AWKWARD)).map("".join))
 def test_a_real_shell_reads_back_any_word(word):
     line = shell.command(Run(("printf", "%s", word)), "posix")
-    assert subprocess.check_output(["sh", "-c", line]).decode() == word
+    assert subprocess.check_output(["sh", "-c", line]) == os.fsencode(word)
+    assert line.replace("\n", "").isprintable()
 
 
 @pytest.mark.parametrize(

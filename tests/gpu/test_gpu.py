@@ -160,6 +160,7 @@ def test_users_stream_and_cuda_graph_do_not_reach_the_smoke_model(gpu):
         import torch
         stream = torch.cuda.Stream()
         options = {"user_compute_stream": stream.cuda_stream, "enable_cuda_graph": True}
+        ortboot.create_session("model.onnx", provider_options={"has_user_compute_stream": 1})
         tell(ortboot.create_session("model.onnx", provider_options=options).get_providers()[0])
     """)
         == CUDA
@@ -193,9 +194,10 @@ def test_primers_run_and_no_background_job_fails(gpu):
     assert gpu.run("""
         from ortboot._process import state
         ortboot.warm_up()
-        jobs = state.current().jobs
-        jobs.wait()
-        tell({job.name.partition(".")[0]: str(job.error) for job in jobs._jobs})
+        process = state.current()
+        jobs = [process.background_load, *process.driver_jobs.jobs]
+        for job in jobs: job.wait()
+        tell({job.name.partition(".")[0]: str(job.error) for job in jobs})
     """) == dict.fromkeys(
         ["GPU 0", "libraries", "first use of libcublas", "first use of libcudnn"], "None"
     )
@@ -260,3 +262,100 @@ def test_fresh_start_ups(gpu, way):
 def test_rapidocr_with_one_added_line(gpu):
     pytest.importorskip("rapidocr")
     assert gpu.run(ocr.ADDED_LINE + ocr.PROGRAM) == [ocr.PHRASE, [CUDA] * 3]
+
+
+ASSERT_ON_THE_DEVICE = """
+import time, torch
+torch.ones(4, device="cuda")[torch.tensor([9], device="cuda")]
+time.sleep(0.5)  # and nothing waits for the GPU, so that no call has reported it yet
+"""
+THEIR_SESSION = f"""ortboot.preload() and __import__("onnxruntime").InferenceSession(
+    "model.onnx", providers=["{CUDA}"])"""
+
+
+@pytest.mark.parametrize("session", [SESSION, THEIR_SESSION], ids=["ours", "theirs"])
+def test_dead_context(gpu, session):
+    available, *problems, on_the_cpu = gpu.run(f"""{USE}
+session = {session}
+use(session), ortboot.require_gpu(session)
+assert ortboot.is_available()
+{ASSERT_ON_THE_DEVICE}
+tell([ortboot.is_available(), attempt(ortboot.require_gpu, session), attempt(lambda: {SESSION}),
+      use(ortboot.create_session("model.onnx", fallback="cpu"))])
+os._exit(0)  # ONNX Runtime cannot free a session on a dead context
+""")
+    assert (available, on_the_cpu) == (False, "CPUExecutionProvider")
+    for problem in problems:
+        assert problem["code"] == "context-lost" and "CUDA failure 710" in problem["text"]
+
+
+def test_probe_beside_a_capture_and_running_work(gpu):
+    assert gpu.run(f"""{USE}
+import threading, torch
+session, x, graph = {SESSION}, torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):  # in the strictest mode, which binds every thread
+    y = x * 2
+    ortboot.require_gpu(session)
+    other = threading.Thread(target=ortboot.require_gpu, args=[session])
+    other.start(), other.join()
+    z = y + 1
+graph.replay()
+torch.cuda._sleep(10**10)  # cycles: some seconds
+ortboot.require_gpu(session)
+tell([torch.cuda.current_stream().query(), z.tolist()])
+""") == [False, [3] * 4], "the GPU is still busy, and the graph is whole"
+
+
+@pytest.mark.parametrize(
+    "parent, answer",
+    [("torch.ones(1, device='cuda')", False), ("torch.cuda.device_count()", True)],  # by NVML
+)
+def test_is_available_in_a_fork(gpu, parent, answer):
+    code = f"""
+import torch; {parent}
+if not os.fork():
+    tell([ortboot.is_available(), attempt(lambda: {SESSION}) is None])
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    assert gpu.run(code) == [answer, answer]
+
+
+def test_forced_ptx(gpu):
+    assert gpu.error(SESSION, CUDA_FORCE_PTX_JIT=1)["fix"] == ["unset CUDA_FORCE_PTX_JIT"]
+
+
+def test_model_that_only_cuda_refuses(gpu):
+    (gpu.home / "model.onnx").write_bytes(models.in_training_mode().SerializeToString())
+    assert gpu.error(SESSION)["code"] == "session-failed"
+
+
+@pytest.mark.parametrize(
+    "limit, value, words",
+    [("AS", 2 * 2**30, "ulimit -v"), ("AS", 10 * 2**30, "ulimit -v"), ("NOFILE", 20, "ulimit -n")],
+)
+def test_limit_of_the_process(gpu, limit, value, words):
+    code = f"""
+import resource
+resource.setrlimit(resource.RLIMIT_{limit}, ({value}, {value}))
+tell(attempt(lambda: {SESSION}))
+"""
+    problem = gpu.run(code)
+    assert (problem["code"], problem["fix"]) == ("process-limit", []) and words in problem["text"]
+
+
+def test_ctrl_c_at_any_time(gpu):
+    script = gpu.script(f"""{USE}
+import signal
+create = ortboot.create_session
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+try:
+    signal.setitimer(signal.ITIMER_REAL, float(sys.argv[1]))
+    assert create("model.onnx", fallback="cpu").get_providers()[0] == "{CUDA}"
+    signal.pause()
+except KeyboardInterrupt:
+    tell(use(create("model.onnx")))
+""")
+    delays = [0.01 + 0.07 * step for step in range(16)]
+    results = ThreadPoolExecutor(4).map(lambda at: gpu.command(gpu.python, script, at), delays)
+    assert set(map(told, results)) == {CUDA}

@@ -10,6 +10,11 @@ SESSION = "ortboot.create_session('model.onnx')"
 # Each release and its CUDA. In 1.15 only a profile tells where nodes ran, in 1.20 the constructor
 # cannot be told not to retry, and 1.32 opens cuDNN late.
 RELEASES = {"1.15.1": 11, "1.20.2": 12, "1.23.2": 12, "1.32.0": 13}
+FALL_BACK = """
+    with warnings.catch_warnings(record=True) as caught:
+        session = ortboot.create_session("model.onnx", fallback="cpu")
+    tell([session.get_providers(), str(caught[-1].message.cause)])
+"""
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -54,8 +59,7 @@ def test_no_option_is_refused_or_falsely_reported_dropped(provider):
         samples = {"flag": [0, 1], "count": [1], "bytes": [2**26]}
         tried, problems = 0, {}
         for name, option in OPTIONS[CUDA].items():
-            # This one means nothing without the address of a stream.
-            if (1, option.since) <= installed_release() and name != "has_user_compute_stream":
+            if (1, option.since) <= installed_release():
                 for value in samples.get(option.kind, []):
                     tried += 1
                     problem = attempt(ortboot.create_session, "model.onnx", validate=False,
@@ -128,6 +132,8 @@ def test_smoke_model_with_a_node_on_the_cpu_is_no_proof(provider):
         ({"STUB_FAIL": "cudaMalloc 2"}, "out-of-memory", "3072 of 8192 MiB free"),
         ({"STUB_FAIL": "cudaLaunchKernel 209"}, "gpu-unsupported", "no kernel image"),
         ({"STUB_FAIL": "cublasCreate_v2 1"}, "smoke-failed", "CUBLAS failure 1"),
+        ({"STUB_FAIL": "cudaLaunchKernel 222"}, "driver-too-old", "cannot compile the PTX"),
+        ({"STUB_FAIL": "cudaSetDevice 218"}, "driver-too-old", "cannot compile the PTX"),
         ({"STUB_FAIL": "cudnnCreate 1002"}, "library-mismatch", "SUBLIBRARY_VERSION_MISMATCH"),
     ],
     ids=lambda value: " ".join(value.values()) if isinstance(value, dict) else "",
@@ -135,6 +141,42 @@ def test_smoke_model_with_a_node_on_the_cpu_is_no_proof(provider):
 def test_failure_is_recognised(provider, validate, env, code, words):
     problem = provider.error(f"ortboot.create_session('model.onnx', validate={validate!r})", **env)
     assert problem["code"] == code and words in problem["text"]
+
+
+@pytest.mark.parametrize("status, code", [(36, "driver-too-old"), (801, "smoke-failed")])
+def test_failure_that_is_worded_as_a_bad_option_can_fall_back(provider, status, code):
+    providers, cause = provider.run(FALL_BACK, STUB_FAIL=f"cudaGetDeviceCount {status}")
+    assert providers == [CPU] and cause.startswith(f"[{code}]")
+    assert 'Failed to parse provider option "device_id"' in cause
+
+
+def test_model_that_only_cudas_kernel_refuses_can_fall_back(provider):
+    (provider.home / "model.onnx").write_bytes(models.in_training_mode().SerializeToString())
+    providers, cause = provider.run(FALL_BACK)
+    assert providers == [CPU] and cause.startswith("[session-failed]")
+    assert "loads on the CPU" in cause and "Training mode" in cause
+
+
+@pytest.mark.parametrize("variable", ["CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT"])
+@pytest.mark.parametrize("fault", ["cublasCreate_v2 14", "cudaLaunchKernel 209"])
+def test_forced_ptx_is_named(provider, variable, fault):
+    """With either variable, a real cublasCreate fails with 14."""
+    problem = provider.error(SESSION, STUB_FAIL=fault, **{variable: 1})
+    assert f"{variable}=1" in problem["text"] and problem["fix"] == [f"unset {variable}"]
+
+
+def test_forced_ptx_is_not_blamed_for_other_faults(provider):
+    for env in ({"STUB_RESULT": ""}, {"STUB_FAIL": "cudaMalloc 2"}):
+        assert "PTX" not in provider.error(SESSION, CUDA_FORCE_PTX_JIT=1, **env)["text"]
+
+
+def test_read_only_machine(provider):
+    assert provider.run(f"""
+        import tempfile
+        tempfile.tempdir = "/proc/none"
+        report = ortboot.diagnose(open("model.onnx", "rb").read())
+        tell([{SESSION}.get_providers()[0], report.ok, bool(report.placement.gpu)])
+    """) == [CUDA, True, True]
 
 
 def test_same_fault_has_the_same_fix_on_every_path(provider):

@@ -74,7 +74,7 @@ def test_jetson(world):
 
     next(world.root.rglob("libcudnn.so.8")).unlink()
     broken = resolve(world, "aarch64")
-    installation = packages.read_installation(broken.host)
+    installation = packages.read_installation(broken.host, {})
     [problem] = advice.with_fixes(broken.problems, installation, this_python(broken.host))
     assert problem.steps == (Run(("sudo", "apt", "install", "nvidia-jetpack")),)
 

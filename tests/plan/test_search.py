@@ -71,9 +71,7 @@ def test_conda_environment_that_is_not_activated(world):
 
 def test_folder_known_only_to_the_loader_cache(world):
     native.toolkit(world.root / "odd/place")
-    world.write(
-        "/etc/ld.so.cache", "glibc-ld.so.cache1.1\0\0libcudart.so.12\0/odd/place/libcudart.so.12\0"
-    )
+    world.run_ldconfig("/odd/place")
     assert folders(world.add_ort().preload()) == {(world.root / "odd/place", "ld.so.cache")}
 
 
@@ -216,3 +214,17 @@ def test_tensorrt_at_the_major_that_the_provider_needs(working):
     assert "tensorrt-cu12-libs==10.*" in problem["fix"][0]
     working.add_tensorrt(working.root / "opt/TensorRT-10.3/lib")
     assert {"libnvinfer.so.10", "libnvinfer_plugin.so.10"} <= set(working.preload("tensorrt=True"))
+
+
+@pytest.mark.parametrize("variable", ["ORTBOOT_PATH", "CUDA_HOME"])
+def test_tilde_in_a_variable(world, variable):
+    libs = native.toolkit(world.home / "libs")
+    chosen = world.add_ort().preload(HOME=world.home, **{variable: "~/libs"})
+    assert folders(chosen) == {(libs, variable)}
+
+
+def test_useless_entry_of_ortboot_path_gets_a_note(working):
+    notes = working.run(
+        "tell(ortboot.resolve().notes)", ORTBOOT_PATH=f"libs:{working.home}:/absent"
+    )
+    assert [note.split()[1] for note in notes if "ORTBOOT_PATH" in note] == ["libs", "/absent"]

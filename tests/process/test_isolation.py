@@ -1,6 +1,12 @@
 """validate="isolated" and is_available(), which ask a child process."""
 
+import os
+import signal
+import subprocess
+import time
+
 import pytest
+from support import native
 
 SESSION = "ortboot.create_session('model.onnx')"
 REQUESTS = "sys.modules['onnxruntime.capi._pybind_state'].requests"
@@ -105,3 +111,138 @@ def test_child_that_dies_before_its_first_message(working):
     working.write(working.site / "sitecustomize.py", hook)
     problem = working.error("ortboot.create_session('model.onnx', validate='isolated')")
     assert problem["text"] == "[crashed] A child process died (exit status 9) while starting."
+
+
+CRASH = "__attribute__((constructor)) void start(void) { *(volatile int *)0 = 1; }"
+
+
+@pytest.mark.parametrize(
+    "before, validate",
+    [("", "isolated"), ("ortboot.is_available()", True), ("ortboot.diagnose()", False)],
+)
+def test_fallback_does_not_load_what_crashed_a_child(working, before, validate):
+    native.library(working.wheel_file("libcurand.so.10").parent, "libcurand.so.10", source=CRASH)
+    assert working.run(f"""
+        {before}
+        session = ortboot.create_session("model.onnx", validate={validate!r}, fallback="cpu")
+        tell(session.get_providers())
+    """) == ["CPUExecutionProvider"]
+
+
+def test_no_fallback_where_the_import_itself_crashes(working):
+    call = "ortboot.create_session('model.onnx', validate='isolated', fallback='cpu')"
+    assert working.error(call, FAKE_ORT="crash-on-import")["code"] == "crashed"
+
+
+def test_fallback_loads_what_the_import_links_and_no_more(working):
+    """The stand-in's files say what those of 1.27 do."""
+    names = working.run("""
+        from ortboot._machine import ort_install
+        read = ort_install.read
+        ort_install.read = lambda *given: read(*given)._replace(at_import=("libcublas.so.12",))
+        os.remove(ortboot.resolve().libraries[0].path)
+        ortboot.create_session("model.onnx", fallback="cpu")
+        tell([os.path.basename(path) for path in mapped() if "/nvidia/" in path])
+    """)
+    assert names == ["libcublas.so.12", "libcublasLt.so.12"]
+
+
+@pytest.mark.parametrize(
+    "fault, lasts",
+    [
+        ({"FAKE_CONTEXT": "2"}, False),
+        ({"FAKE_CONTEXT": "46"}, False),
+        ({"FAKE_ORT": "hang", "ORTBOOT_TIMEOUT": "3"}, False),
+        ({"FAKE_ORT": "killed"}, False),
+        ({"FAKE_ORT": "abort"}, True),
+        ({"FAKE_ARCH": "61"}, True),
+    ],
+)
+def test_is_available_remembers_no_passing_shortage(working, fault, lasts):
+    assert working.run(f"""
+        os.environ.update({fault})
+        first = ortboot.is_available()
+        for name in {fault}: del os.environ[name]
+        tell([first, ortboot.is_available()])
+    """) == [False, not lasts]
+
+
+def test_is_available_asks_again_once_something_has_been_installed(working):
+    code = f"""
+        first = ortboot.is_available()
+        del os.environ["FAKE_ARCH"]
+        os.mkdir({str(working.site / "new-1.0.dist-info")!r})
+        tell([first, ortboot.is_available()])
+    """
+    assert working.run(code, FAKE_ARCH=61) == [False, True]
+
+
+@pytest.mark.parametrize(
+    "argument, env, words",
+    [
+        ("'first'", {}, ["device_id"]),
+        ("-1", {}, ["device_id"]),
+        ("0", {"ORTBOOT_TIMEOUT": "soon"}, ["ORTBOOT_TIMEOUT"]),
+        ("7", {}, []),  # a fair question
+    ],
+)
+def test_is_available_warns_of_a_mistake(working, argument, env, words):
+    code = f"""
+        with warnings.catch_warnings(record=True) as caught:
+            assert ortboot.is_available({argument}) is False
+        assert all(warning.filename == __file__ for warning in caught)
+        tell([str(warning.message).partition("] ")[2].split()[0] for warning in caught])
+    """
+    assert working.run(code, **env) == words
+
+
+def test_is_available_survives_a_faulty_import_hook(working):
+    assert working.run("""
+        class Faulty:
+            def find_spec(self, name, *_):
+                if name == "onnxruntime": raise KeyError(name)
+        sys.meta_path.insert(0, Faulty())
+        tell(ortboot.is_available() is False)
+    """)
+
+
+def is_alive(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as status:
+            return status.read().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_child_never_outlives_its_parent(working, ending):
+    env = {**working.env, "FAKE_DELAY_MS": "600000"}
+    command = [working.python, working.script("ortboot.is_available()")]
+    with subprocess.Popen(command, cwd=working.home, env=env, stderr=subprocess.DEVNULL) as parent:
+        [(child, _, _)] = wait_until(working.driver_calls)
+        parent.send_signal(ending)
+    has_ended = wait_until(lambda: not is_alive(child))
+    if not has_ended:
+        os.kill(child, signal.SIGKILL)
+    assert has_ended
+
+
+def test_ctrl_c_that_the_program_ignores_does_not_kill_the_child(working):
+    code = """
+        import signal, threading, time
+        os.setpgid(0, 0)  # a terminal signals the whole group
+        signal.signal(signal.SIGINT, lambda *_: None)
+        def press():
+            while not os.path.exists(os.environ["FAKE_LOG"]): time.sleep(0.01)
+            os.killpg(0, signal.SIGINT)
+        threading.Thread(target=press).start()
+        tell(ortboot.is_available())
+    """
+    assert working.run(code, FAKE_DELAY_MS=500)

@@ -10,7 +10,7 @@
 #define gettid getpid
 #endif
 
-static int started_in;
+static int started_in, has_seen_init, has_context[8];
 
 static int setting(const char *name, int otherwise) {
     const char *text = getenv(name);
@@ -29,6 +29,7 @@ static int ready(void) { return started_in == getpid() ? 0 : 3; }
 int cuInit(unsigned flags) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     record("cuInit", flags);
+    has_seen_init = 1;
     usleep(1000 * setting("FAKE_DELAY_MS", 0));
     if (started_in) return ready();
     if (setting("FAKE_INIT", 0)) return setting("FAKE_INIT", 0);
@@ -60,6 +61,7 @@ int cuDeviceGetName(char *name, int size, int device) {
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     int arch = setting("FAKE_ARCH", 86);
     *value = attribute == 75 ? arch / 10 : attribute == 76 ? arch % 10 : 0;
+    if (attribute == 20) *value = setting("FAKE_COMPUTE_MODE", 0);
     return ready();
 }
 
@@ -71,12 +73,27 @@ int cuDeviceGetPCIBusId(char *address, int size, int device) {
 int cuDevicePrimaryCtxRetain(void **context, int device) {
     int owner = setting("FAKE_EXCLUSIVE_TO", 0);
     record("context", device);
+    usleep(1000 * setting("FAKE_CONTEXT_DELAY_MS", 0));
     *context = &started_in;
+    has_context[device] = 1;
     return owner && owner != getpid() ? 46 : setting("FAKE_CONTEXT", ready());
 }
 
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    *active = !ready() && has_context[device];
+    return ready();
+}
+
+/* After a kernel's fault the real driver still pushes a context, but answers no question on it. */
+int cuCtxGetLimit(size_t *value, int limit) { return setting("FAKE_FAULT", ready()); }
+
+/* The real one, too, is refused until cuInit has been called, and works after a fork. */
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    if (started_in == getpid()) record("capture-mode", *mode);
+    return has_seen_init ? 0 : 3;
+}
+
 int cuCtxSetCurrent(void *context) { return ready(); }
-int cuThreadExchangeStreamCaptureMode(int *mode) { return record("capture-mode", *mode), ready(); }
 int cuStreamCreate(void **stream, unsigned flags) { return record("take", 0), ready(); }
 int cuStreamDestroy_v2(void *stream) { return record("free", gettid() == getpid()), ready(); }
 int cuMemAlloc_v2(void **memory, size_t size) { return record("take", 0), ready(); }

@@ -33,3 +33,11 @@ def half_on_the_cpu():
         helper.make_node("Mul", ["c", "scale"], ["y"]),
     ]
     return build(nodes, {"x": (4, 64)}, {"y": (4, 64)})
+
+
+def in_training_mode():
+    """The CPU's BatchNormalization takes it. CUDA's refuses it while the session is created."""
+    weights = {name: numpy.ones(2, "float32") for name in ("scale", "bias", "mean", "variance")}
+    outputs = {"y": (4, 2, 3, 3), "new_mean": (2,), "new_variance": (2,)}
+    node = helper.make_node("BatchNormalization", ["x", *weights], [*outputs], training_mode=1)
+    return build([node], {"x": (4, 2, 3, 3)}, outputs, weights, ir_version=8, opset=15)

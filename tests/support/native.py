@@ -65,12 +65,18 @@ def driver(folder, unsupported=(), system="linux"):
 
 
 def fatbin(*targets):
-    """A fat binary's headers. A target is 86, "90a", "100f", or "+80" for PTX."""
+    """A fat binary's headers. A target is 86, "90a", "100f", or "+80" for PTX 7.0.
+
+    "+80 8.2" is PTX 8.2.
+    """
     entries = b""
     for target in map(str, targets):
+        target, _, version = target.partition(" ")
+        major, minor = map(int, (version or "7.0").split("."))
         kind = 1 if target.startswith("+") else 2
         flags = {"a": 1 << 20, "f": 1 << 21}.get(target[-1], 0)
-        header = struct.pack("<H2xIQ12xI8xQ16x", kind, 64, 8, int(target.strip("+af")), flags)
+        arch = int(target.strip("+af"))
+        header = struct.pack("<H2xIQ8xHHI8xQ16x", kind, 64, 8, minor, major, arch, flags)
         entries += header + b"payload!"
     return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
 
@@ -107,11 +113,15 @@ def cuda(folder_of, major=12, system="linux"):
         library(folder_of(component), name, [files["cublasLt"]] if stem == "cublas" else [])
 
 
-def cudnn(folder, cuda=12, release=None, system="linux", only=(), targets=("+50",)):
-    """Write a cuDNN whose parts link each other, and show their release, as the real ones do."""
+def cudnn(folder, cuda=12, release=None, system="linux", only=(), targets=("+50",), opens=None):
+    """Write a cuDNN whose parts link and name each other, and show their release, as real ones do.
+
+    `opens` changes which parts the front or another part names, and so which are written.
+    """
     release = release or CUDNN_RELEASES[cudnn_major(cuda)]
     major = release[0]
-    parts = libraries.CUDNN_PARTS[major] + libraries.CUDNN_TRAINING_PARTS.get(major, ())
+    opens = {**libraries.CUDNN_PARTS[major], **(opens or {})}
+    parts = [part for opened in opens.values() for part in opened]
     base, kernels = ("graph", "ops") if major == 9 else ("ops_infer", "ops_infer")
     for part in only or (*parts, ""):
         stem = f"cudnn_{part}".rstrip("_")
@@ -119,6 +129,9 @@ def cudnn(folder, cuda=12, release=None, system="linux", only=(), targets=("+50"
         if part in ("cnn", "adv"):
             needs.append("ops")
         source = gpu_code(*targets) if part == kernels and system == "linux" else ""
+        for other in opens.get(stem, ()):
+            name = f"libcudnn_{other}.so" if system == "linux" else f"cudnn_{other}64_{major}.dll"
+            source += f'const char {other}[] = "{name}";'
         if stem in libraries.CUDNN_TELLTALES:
             source += f'const char blas[] = "{names(cuda, system)["cublasLt"]}";'
         if stem in libraries.CUDNN_RELEASE_SYMBOLS:

@@ -42,6 +42,13 @@ def _starts(provider):
     status = _ctypes.CDLL("libcuda.so.1").cuInit(0)
     if status:
         raise RuntimeError(f"CUDA failure {status}: from the stand-in")
+    if _fault().startswith("raise:"):
+        raise RuntimeError(_fault()[len("raise:") :])
+    if _fault().startswith("log:"):
+        print(
+            f"\033[1;31m[E:onnxruntime:Default] {_fault()[len('log:') :]}\033[m", file=_sys.stderr
+        )
+        return False
     if _fault() == "capture" and running:
         print("[E:onnxruntime:Default] CUDA failure 900", file=_sys.stderr)
         return False
@@ -87,6 +94,8 @@ class InferenceSession:
         if fault == "abort":
             print("Could not load library libcudnn_cnn_infer.so.8", file=_sys.stderr, flush=True)
             _os.abort()
+        if fault == "killed":
+            _os.kill(_os.getpid(), 9)
         running.append(self)
         _time.sleep({"hang": 600, "capture": 0.2}.get(fault, 0))
         running.pop()
@@ -99,5 +108,11 @@ if _fault() == "crash-on-import":
     _ctypes.string_at(0)
 if _fault() == "start-daemon":
     _os.spawnlp(_os.P_NOWAIT, "sleep", "sleep", "20")
+if _fault() == "executable-stack":
+    raise ImportError(
+        f"{_real.__file__}: cannot enable executable stack as shared object requires: "
+        "Invalid argument",
+        path=_real.__file__,
+    )
 if _fault() == "old-glibc":
     raise ImportError("/lib/libm.so.6: version `GLIBC_2.29' not found")

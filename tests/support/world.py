@@ -1,8 +1,12 @@
 """A made-up Linux machine: a virtual environment, a system tree and stand-in libraries."""
 
+import os
+import shutil
 import sys
 import venv
 from pathlib import Path
+
+import pytest
 
 from . import machine, native
 from .machine import installed
@@ -38,6 +42,26 @@ class World(Environment):
             path.unlink()
         path.write_text(text)
         return path
+
+    def run_ldconfig(self, *folders, form="new"):
+        """Have the real ldconfig write the made-up system's cache."""
+        self.write("/etc/ld.so.conf", "\n".join(folders))
+        ldconfig = shutil.which("ldconfig") or "/sbin/ldconfig"
+        machine.call(ldconfig, "-X", "-r", self.root, "-c", form)
+
+    def without_roots_rights(self):
+        """Root may read anything, so from now on commands run without that capability."""
+        if os.geteuid() == 0:
+            self.wrapper = ("setpriv", "--bounding-set=-dac_override,-dac_read_search")
+        return self
+
+    def with_mount(self, folder, options):
+        """From now on, commands see a folder mounted with other options, such as noexec."""
+        script = f'mount --bind "$0" "$0" && mount -o remount,bind,{options} "$0" && exec "$@"'
+        self.wrapper = ("unshare", "--map-root-user", "--mount", "sh", "-c", script, folder)
+        if self.command("true").returncode != 0:
+            pytest.skip("needs unshare and a mount namespace")
+        return self
 
     def wheel_file(self, name):
         return next(self.site.glob(f"nvidia/*/lib/{name}"))

@@ -213,3 +213,58 @@ def test_git_url_on_the_newest_python(home):
     assert (stack.site / "ortboot/py.typed").exists()
     done = stack.command(home / "venv/bin/ortboot", "doctor", "--fallback", "cpu")
     assert done.returncode == 0 and "[ort-cpu-only]" in done.stdout
+
+
+# What a convolution does first. It opens cuDNN's engines, and needs no GPU.
+FINALISE_A_TENSOR = """
+from ctypes import CDLL, byref, c_int, c_int64, c_void_p
+def finalise():
+    cudnn, tensor = CDLL(os.environ["FRONT"]), c_void_p()
+    cudnn.cudnnBackendCreateDescriptor(17, byref(tensor))
+    one, ones, a_float = (c_int64 * 1)(1), (c_int64 * 4)(1, 1, 1, 1), (c_int * 1)(0)
+    for name, kind, value in [(900, 3, (c_int64 * 1)(4)), (901, 1, a_float), (902, 3, ones),
+                              (903, 3, ones), (906, 3, one)]:
+        cudnn.cudnnBackendSetAttribute(tensor, name, kind, c_int64(len(value)), value)
+    return cudnn.cudnnBackendFinalize(tensor)
+tell([[problem.code for problem in ortboot.resolve().problems], finalise()])
+"""
+TENSOR_IR = "nvidia/cudnn/lib/libcudnn_engines_tensor_ir.so.9"
+SUBLIBRARY_VERSION_MISMATCH, SUBLIBRARY_LOADING_FAILED = 1002, 1008
+
+
+def test_cudnn_that_lacks_a_part_which_only_newer_releases_have(home):
+    stack = Stack.of(home, "1.32.0").add_driver()
+    stack.env["FRONT"] = str(stack.site / "nvidia/cudnn/lib/libcudnn.so.9")
+    assert stack.run(FINALISE_A_TENSOR) == [[], 0]
+    (stack.site / TENSOR_IR).unlink()
+    assert stack.run(FINALISE_A_TENSOR) == [["library-missing"], SUBLIBRARY_LOADING_FAILED]
+
+
+def test_cudnn_9_20_is_refused_exactly_where_it_would_fail(home):
+    stack = Stack.of(home, "1.32.0", "nvidia-cudnn-cu13==9.20.0.48").add_driver()
+    stack.env["FRONT"] = str(stack.site / "nvidia/cudnn/lib/libcudnn.so.9")
+    assert stack.run(FINALISE_A_TENSOR) == [[], 0]
+
+    outcomes = {13: [[], 0], 12: [["library-mismatch"], SUBLIBRARY_VERSION_MISMATCH]}
+    on_the_path = home / "driver" / os.path.basename(TENSOR_IR)
+    for cuda, outcome in outcomes.items():
+        stack.install("--no-deps", "--target", home / f"{cuda}", f"nvidia-cudnn-cu{cuda}>=9.21")
+        (home / f"{cuda}" / TENSOR_IR).replace(on_the_path)
+        assert stack.run(FINALISE_A_TENSOR) == outcome
+
+    [command] = stack.error("ortboot.preload()")["fix"]
+    assert stack.command("bash", "-c", command).returncode == 0
+    assert stack.run(FINALISE_A_TENSOR) == [[], 0]
+
+
+def test_notebook_in_which_the_fix_is_run(home):
+    stack = Stack.of(home, "1.32.0").add_driver()
+    stack.uninstall("onnxruntime-gpu")
+    stack.install("onnxruntime==1.32.0")
+    before, after = stack.run(f"""
+        import subprocess, onnxruntime
+        before = attempt(lambda: {SESSION})
+        for command in before["fix"]: subprocess.run(command, shell=True, check=True)
+        tell([before, attempt(lambda: {SESSION})])
+    """)
+    assert (before["code"], after["code"], after["fix"]) == ("ort-cpu-only", "restart-needed", [])

@@ -148,6 +148,31 @@ def test_driver_doctor_and_a_fix_in_the_words_of_cmd(working):
     assert 'python.exe -m pip install "nvidia-cudnn-cu12==9.*"' in problem["fix"][0]
 
 
+def test_cudnns_parts_are_read_from_it(working):
+    folder, opens = working.site / "nvidia/cudnn/bin", {"cudnn_graph": ("heuristic", "new")}
+    native.cudnn(folder, system="windows", opens=opens)
+    (folder / "cudnn_new64_9.dll").unlink()
+    assert "needs cudnn_new64_9.dll," in working.error("ortboot.preload()")["text"]
+
+
+def test_child_never_outlives_its_parent(working):
+    native.driver(working.home / "driver", system="windows")
+    parent = working.script("ortboot.diagnose()", "parent.py")
+    code = f"""
+        import ctypes, subprocess, time
+        parent = subprocess.Popen([sys.executable, {parent!r}])
+        while not (os.path.exists("calls") and open("calls").read()): time.sleep(0.1)
+        SYNCHRONIZE, kernel32 = 0x100000, ctypes.windll.kernel32
+        child = kernel32.OpenProcess(SYNCHRONIZE, False, int(open("calls").read().split()[0]))
+        before = kernel32.WaitForSingleObject(child, 0)
+        parent.kill()
+        tell([before, kernel32.WaitForSingleObject(child, 60_000)])
+    """
+    env = {"WINEPATH": spelt(working.home / "driver"), "FAKE_LOG": "calls"}
+    still_running, ended = 0x102, 0
+    assert working.run(code, FAKE_DELAY_MS=120_000, **env) == [still_running, ended]
+
+
 def test_run_keeps_arguments_and_exit_status(working):
     script = working.script(f"{LOADS}tell([provider_loads(), sys.argv[1:]]); sys.exit(7)")
     done = working.cli("run", script, "a b")

@@ -1,7 +1,8 @@
 """The operating system's loader, behind one interface.
 
-`Loader.loaded()` gives the paths of the libraries in this process. `Loader.load(path)` adds one
-for good, or raises a Failure that names the file at fault.
+`Loader.loaded()` gives the paths of the libraries in this process, and `Loader.replaced()` those
+whose files have been deleted or replaced since. `Loader.load(path)` adds one for good, or raises
+a Failure that names the file at fault.
 """
 
 import sys

@@ -4,6 +4,8 @@ import ctypes
 import os
 import sys
 
+from ortboot._machine import limits
+from ortboot._machine.host import read_bytes
 from ortboot._problem import Failure, Problem
 
 assert sys.platform != "win32"
@@ -14,6 +16,7 @@ MISSING_PHRASE = "cannot open shared object file"
 # A line has an address, permissions, an offset, a device and an inode before its path.
 # https://man7.org/linux/man-pages/man5/proc_pid_maps.5.html
 FIELDS_BEFORE_PATH = 5
+DELETED = " (deleted)"
 
 
 class Loader:
@@ -26,18 +29,10 @@ class Loader:
         self._dlerror.restype = ctypes.c_char_p
 
     def loaded(self) -> tuple[str, ...]:
-        # Not dl_iterate_phdr: a Python callback under its lock can deadlock.
-        try:
-            with open("/proc/self/maps", "rb") as maps:
-                code = [line for line in maps.read().splitlines() if b" r-xp " in line]
-        except OSError:
-            return ()
-        paths = []
-        for line in code:
-            fields = line.split(maxsplit=FIELDS_BEFORE_PATH)
-            if len(fields) > FIELDS_BEFORE_PATH:
-                paths.append(os.fsdecode(fields[-1]).replace(" (deleted)", ""))
-        return tuple(dict.fromkeys(paths))
+        return tuple(dict.fromkeys(path.replace(DELETED, "") for path in _mapped_code()))
+
+    def replaced(self) -> tuple[str, ...]:
+        return tuple(path[: -len(DELETED)] for path in _mapped_code() if path.endswith(DELETED))
 
     def load(self, path: str) -> None:
         # RTLD_LOCAL, or a library of another CUDA major could bind to this one's functions.
@@ -45,7 +40,25 @@ class Loader:
             raise Failure(_problem(path, os.fsdecode(self._dlerror() or b"")))
 
 
+def _mapped_code() -> list[str]:
+    # Not dl_iterate_phdr: a Python callback under its lock can deadlock.
+    paths = []
+    for line in read_bytes("/proc/self/maps", most=-1).splitlines():
+        if b" r-xp " in line:
+            fields = line.split(maxsplit=FIELDS_BEFORE_PATH)
+            if len(fields) > FIELDS_BEFORE_PATH:
+                paths.append(os.fsdecode(fields[-1]))
+    return paths
+
+
 def _problem(path: str, reason: str) -> Problem:
+    problem = limits.from_words(reason, path) or _fault_of_a_file(path, reason)
+    return problem.with_evidence(reason)._replace(loader_error=OSError(reason))
+
+
+def _fault_of_a_file(path: str, reason: str) -> Problem:
+    if reason.endswith("Permission denied"):
+        return limits.forbidden(reason.partition(":")[0])
     if MISSING_PHRASE in reason:
         absent = reason.partition(":")[0]
         code, why = "library-missing", f": it needs {absent}, which was not found"
@@ -53,4 +66,4 @@ def _problem(path: str, reason: str) -> Problem:
         code, why = "library-mismatch", ": it and a library it uses are from different releases"
     else:
         code, why = "library-broken", ""
-    return Problem(code, f"{path} cannot be loaded{why}.", (reason,), loader_error=OSError(reason))
+    return Problem(code, f"{path} cannot be loaded{why}.")

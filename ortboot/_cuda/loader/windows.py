@@ -7,6 +7,7 @@ from ctypes import wintypes
 
 from ortboot import _binary
 from ortboot._binary import pe
+from ortboot._machine import limits
 from ortboot._machine.host import current_host
 from ortboot._problem import Failure, Problem
 
@@ -17,6 +18,7 @@ LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS = 0x100, 0x10
 SEM_FAILCRITICALERRORS = 1
 # https://learn.microsoft.com/en-us/windows/win32/debug/system-error-codes--0-499-
 ERROR_MOD_NOT_FOUND, ERROR_PROC_NOT_FOUND = 126, 127
+ERROR_NOT_ENOUGH_MEMORY, ERROR_COMMITMENT_LIMIT = 8, 1455  # "the paging file is too small"
 CODES = {ERROR_MOD_NOT_FOUND: "library-missing", ERROR_PROC_NOT_FOUND: "library-mismatch"}
 API_SETS = ("api-ms-", "ext-ms-")  # names that Windows resolves itself, with no file
 
@@ -40,6 +42,10 @@ class Loader:
         count = size.value // ctypes.sizeof(wintypes.HMODULE)
         return tuple(self._path_of(module) for module in modules[:count])
 
+    def replaced(self) -> tuple[str, ...]:
+        # A DLL in use can be moved away but not overwritten, and keeps its first name.
+        return tuple(path for path in self.loaded() if not os.path.exists(path))
+
     def load(self, path: str) -> None:
         # The folder serves those who search as Python does. ORT and cuDNN search the old way, and
         # find a library only because one of that name is already in the process.
@@ -52,9 +58,12 @@ class Loader:
         number = ctypes.get_last_error()
         error = ctypes.WinError(number)
         code = CODES.get(number, "library-broken")
-        problem = self.culprit(path) or Problem(code, f"{path} cannot be loaded.")
+        if number in (ERROR_NOT_ENOUGH_MEMORY, ERROR_COMMITMENT_LIMIT):
+            problem = limits.no_memory()
+        else:
+            problem = self.culprit(path) or Problem(code, f"{path} cannot be loaded.")
         evidence = f"Windows error {number}: {error.strerror}"
-        raise Failure(problem._replace(evidence=(evidence,), loader_error=error))
+        raise Failure(problem.with_evidence(evidence)._replace(loader_error=error))
 
     def culprit(self, path: str, seen: frozenset[str] = frozenset()) -> Problem | None:
         """Follow a DLL's imports to the one at fault. Windows blames only the one asked for."""
