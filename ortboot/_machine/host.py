@@ -90,11 +90,13 @@ def absolute(path: str) -> str:
         return ""
 
 
-def read_bytes(path: str, most: int = LARGEST_FILE) -> bytes:
-    """The start of a file, or with -1 all of it; nothing if it cannot be read."""
+def read_bytes(path: str) -> bytes:
+    """A file, or the start of a large one; nothing if it cannot be read."""
     try:
         with open(path, "rb") as file:
-            return file.read(most)
+            # Given a size, read takes that much memory, and /proc/sys refuses so large a buffer.
+            is_large = os.fstat(file.fileno()).st_size > LARGEST_FILE
+            return file.read(LARGEST_FILE) if is_large else file.read()
     except OSError as cause:
         if cause.errno in SHORTAGES:
             raise

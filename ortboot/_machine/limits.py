@@ -9,7 +9,7 @@ import errno
 import os
 import sys
 
-from ortboot._machine.host import list_folder, read_bytes
+from ortboot._machine.host import list_folder, read_text
 from ortboot._problem import Problem, SetVariable
 
 # Rows of /proc/self/limits, which is read because the module `resource` would have to be loaded.
@@ -18,7 +18,6 @@ MEMORY_LIMITS = {
     "Max data size": "Its data is limited to {} MiB (`ulimit -d`, RLIMIT_DATA).",
 }
 MIB = 2**20
-LITTLE_MEMORY = 4096  # enough for that file; a larger buffer may be more than is left
 
 # In the words of glibc, C++ and ONNX Runtime.
 NO_DESCRIPTOR = ("Too many open files", f"system error number {errno.EMFILE}")
@@ -100,7 +99,7 @@ def memory_limit_reached() -> Problem | None:
 def memory_limits() -> list[str]:
     """A sentence for each that is set."""
     sentences = []
-    for row in read_bytes("/proc/self/limits", LITTLE_MEMORY).decode().splitlines():
+    for row in read_text("/proc/self/limits").splitlines():
         for name, sentence in MEMORY_LIMITS.items():
             if row.startswith(name):
                 soft_limit = row[len(name) :].split()[0]

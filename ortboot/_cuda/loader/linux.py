@@ -43,7 +43,7 @@ class Loader:
 def _mapped_code() -> list[str]:
     # Not dl_iterate_phdr: a Python callback under its lock can deadlock.
     paths = []
-    for line in read_bytes("/proc/self/maps", most=-1).splitlines():
+    for line in read_bytes("/proc/self/maps").splitlines():
         if b" r-xp " in line:
             fields = line.split(maxsplit=FIELDS_BEFORE_PATH)
             if len(fields) > FIELDS_BEFORE_PATH:
