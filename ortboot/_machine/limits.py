@@ -9,14 +9,16 @@ import errno
 import os
 import sys
 
-from ortboot._machine.host import list_folder, read_text
+from ortboot._machine.host import list_folder
 from ortboot._problem import Problem, SetVariable
 
-# Rows of /proc/self/limits, which is read because the module `resource` would have to be loaded.
-MEMORY_LIMITS = {
-    "Max address space": "Its address space is limited to {} MiB (`ulimit -v`, RLIMIT_AS).",
-    "Max data size": "Its data is limited to {} MiB (`ulimit -d`, RLIMIT_DATA).",
-}
+if sys.platform == "linux":
+    import resource  # now, as at a limit it may be too late
+
+    MEMORY_LIMITS = {
+        resource.RLIMIT_AS: "Its address space is limited to {} MiB (`ulimit -v`, RLIMIT_AS).",
+        resource.RLIMIT_DATA: "Its data is limited to {} MiB (`ulimit -d`, RLIMIT_DATA).",
+    }
 MIB = 2**20
 
 # In the words of glibc, C++ and ONNX Runtime.
@@ -99,13 +101,22 @@ def memory_limit_reached() -> Problem | None:
 def memory_limits() -> list[str]:
     """A sentence for each that is set."""
     sentences = []
-    for row in read_text("/proc/self/limits").splitlines():
-        for name, sentence in MEMORY_LIMITS.items():
-            if row.startswith(name):
-                soft_limit = row[len(name) :].split()[0]
-                if soft_limit.isdecimal():
-                    sentences.append(sentence.format(int(soft_limit) // MIB))
+    if sys.platform == "linux":
+        for kind, sentence in MEMORY_LIMITS.items():
+            soft_limit, _ = resource.getrlimit(kind)
+            if soft_limit != resource.RLIM_INFINITY:
+                sentences.append(sentence.format(soft_limit // MIB))
     return sentences
+
+
+def leave_room_for(size: int) -> bool:
+    if not memory_limits():
+        return True
+    try:
+        bytes(size)  # addresses only: its pages are never touched
+    except MemoryError:
+        return False
+    return True
 
 
 def not_mapped(path: str) -> Problem:

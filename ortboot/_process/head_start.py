@@ -92,7 +92,8 @@ def _start_primers(
     for file in filter(is_worth_priming, resolution.files):
         primer = Primer(process.driver, device_id, file)
         process.primers.append(primer)
-        process.driver_jobs.start(f"first use of {file.name}", functools.partial(prime, primer))
+        work = functools.partial(prime, primer)
+        process.driver_jobs.start(f"first use of {file.name}", work, is_a_start=False)
 
 
 def _is_safe_to_call(loaded: Resolution, planned: Resolution) -> bool:

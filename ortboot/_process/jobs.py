@@ -9,10 +9,12 @@ import time
 from typing import Any, Callable, Generic, TypeVar
 
 from ortboot._log import log
+from ortboot._machine import limits
 from ortboot._problem import Failure, Problem, bad_option
 
 T = TypeVar("T")
 
+ROOM_FOR_A_THREAD = 64 * 2**20
 # In seconds.
 DEFAULT_TIME_LIMIT = 300  # compiling PTX for a GPU newer than the build can take minutes
 LONGEST_SLEEP = 0.1  # on Windows, Ctrl-C does not end a wait for a lock
@@ -46,6 +48,11 @@ class Job(Generic[T]):
         self._thread = threading.Thread(target=self.run, name=f"ortboot {name}", daemon=True)
 
     def start(self) -> Job[T]:
+        """Where there can be no thread, the work is done at once."""
+        # Thread.start waits for ever if the new thread has no memory for its first frame.
+        if not limits.leave_room_for(ROOM_FOR_A_THREAD):
+            self.run()
+            return self
         try:
             self._thread.start()
         except RuntimeError as cause:
@@ -107,10 +114,13 @@ class DriverJobs:
 
     def __init__(self) -> None:
         self.jobs: list[Job[Any]] = []
+        self._starts: set[str] = set()  # the names of those that start the driver or a context
         self._hung: tuple[Job[Any], Problem] | None = None
 
-    def start(self, name: str, work: Callable[[], T]) -> Job[T]:
+    def start(self, name: str, work: Callable[[], T], *, is_a_start: bool = True) -> Job[T]:
         """If a job of that name is running already, it is returned instead."""
+        if is_a_start:
+            self._starts.add(name)
         for job in list(self.jobs):
             if job.name == name and job.is_running():
                 return job
@@ -141,6 +151,9 @@ class DriverJobs:
                 self._forget(job)
                 if job.error is not None:
                     log(f"the background job {job.name!r} failed: {job.error}")
+
+    def is_starting(self) -> bool:
+        return any(job.name in self._starts and job.is_running() for job in list(self.jobs))
 
     def require_none_hung(self) -> None:
         """The time is not waited out again, and a driver that has come back is used."""

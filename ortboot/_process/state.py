@@ -13,7 +13,7 @@ from ortboot._machine import modules
 from ortboot._machine.host import Host, current_host
 from ortboot._problem import Failure
 from ortboot._process.gate import SessionGate
-from ortboot._process.jobs import DriverJobs, Job, time_limit
+from ortboot._process.jobs import DEFAULT_TIME_LIMIT, DriverJobs, Job, time_limit
 
 if TYPE_CHECKING:
     from ortboot._cuda.driver import Driver
@@ -53,7 +53,8 @@ class Process:
         self.primers: list[Primer] = []
 
     def before_fork(self) -> None:
-        self._wait_for_jobs(FORK_PATIENCE)
+        if not self._wait_for_jobs(min(FORK_PATIENCE, _longest_wait())):
+            self._give_up_jobs()
         self.loading.acquire()  # a child must not get a library that is half initialised
 
     def after_fork_in_parent(self) -> None:
@@ -67,21 +68,28 @@ class Process:
         self._devices = {key: device.for_a_forked_child() for key, device in self._devices.items()}
 
     def before_exit(self) -> None:
-        """The interpreter should not unload CUDA under a thread that is inside it."""
-        self._wait_for_jobs(EXIT_PATIENCE)
+        """Unloading CUDA under a thread that is busy inside it crashes the process.
+
+        So slow work is waited for. A driver that does not get through its start is not.
+        """
+        deadline = time.monotonic() + _longest_wait()
+        while not self._wait_for_jobs(min(EXIT_PATIENCE, deadline - time.monotonic())):
+            if self.driver_jobs.is_starting() or time.monotonic() >= deadline:
+                self._give_up_jobs()
         with self.loading:
             pass
 
-    def _wait_for_jobs(self, patience: float) -> None:
-        """A job that outlasts this is not waited for here again."""
-        try:
-            patience = min(patience, time_limit())
-        except Failure:
-            pass  # any other call reports it
+    def _jobs(self) -> list[Job[Any]]:
+        jobs = [*self.left_behind, self.background_load, *self.driver_jobs.jobs]
+        return [job for job in jobs if job and not job.is_this_thread()]  # an import may fork
+
+    def _wait_for_jobs(self, patience: float) -> bool:
         deadline = time.monotonic() + patience
-        for job in filter(None, [*self.left_behind, self.background_load, *self.driver_jobs.jobs]):
-            if not job.is_given_up and not job.is_this_thread():  # an import may fork
-                job.is_given_up = not job.wait(deadline - time.monotonic())
+        return all(job.is_given_up or job.wait(deadline - time.monotonic()) for job in self._jobs())
+
+    def _give_up_jobs(self) -> None:
+        for job in self._jobs():
+            job.is_given_up = True
 
     def host(self) -> Host:
         return current_host(self.loader.loaded())
@@ -127,6 +135,13 @@ class Process:
             self.driver_jobs.finish()
             while self.primers:
                 self.primers.pop().release()
+
+
+def _longest_wait() -> float:
+    try:
+        return time_limit()
+    except Failure:  # which a public function can report, and fork and exit cannot
+        return DEFAULT_TIME_LIMIT
 
 
 _process = Process()

@@ -96,3 +96,15 @@ def test_libraries_with_a_waived_flaw_are_never_called(logging_libraries):
     logging_libraries.wheel_file("libcudnn_adv.so.9").unlink()
     done = create_session(logging_libraries, ORTBOOT_IGNORE="library-missing")
     assert "TOLD null" in done.stdout and calls(logging_libraries, "cublas", "cudnn") == []
+
+
+def test_exit_waits_for_a_first_use_that_is_only_slow(logging_libraries):
+    """A real CUDA that is unloaded under such a thread can crash."""
+    code = """
+        from ortboot._process import state
+        ortboot.warm_up()
+        state.current().driver_jobs.wait("GPU 0")
+        state.EXIT_PATIENCE = 0.05
+    """
+    logging_libraries.run(code, FAKE_FIRST_USE_MS=200)
+    assert calls(logging_libraries, "cublasSgemm") == [("cublasSgemm_v2", BACKGROUND)]

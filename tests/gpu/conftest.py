@@ -23,7 +23,9 @@ def gpu(real_gpu, tmp_path):
     """The Python that runs the tests, as it is. It needs onnxruntime-gpu."""
     environment = Environment(tmp_path, sys.executable)
     path = os.pathsep.join(filter(None, [str(machine.REPO), os.environ.get("PYTHONPATH")]))
-    environment.env = {**os.environ, "PYTHONPATH": path}
+    # A process that hangs, or any fork of it, ends with the stack of each of its threads.
+    environment.env = {**os.environ, "PYTHONPATH": path, "PYTHONFAULTHANDLER": "1"}
+    environment.wrapper = ("timeout", "--signal=ABRT", "--kill-after=5", "120")
     return environment
 
 

@@ -346,13 +346,13 @@ tell(attempt(lambda: {SESSION}))
 
 def test_ctrl_c_at_any_time(gpu):
     script = gpu.script(f"""{USE}
-import signal
+import signal, time
 create = ortboot.create_session
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 try:
     signal.setitimer(signal.ITIMER_REAL, float(sys.argv[1]))
     assert create("model.onnx", fallback="cpu").get_providers()[0] == "{CUDA}"
-    signal.pause()
+    for _ in range(6000): time.sleep(0.01)  # pause() would miss a signal just before it
 except KeyboardInterrupt:
     tell(use(create("model.onnx")))
 """)

@@ -67,6 +67,17 @@ tell(early)
 """) == [False]
 
 
+def test_no_memory_left_at_all_is_no_hang(working):
+    (working.site / "coverage.pth").unlink(missing_ok=True)  # which would need some
+    code = f"""{ALLOW_MIB}
+import signal
+ortboot.resolve(), ortboot.create_session, signal.alarm(60)
+allow(0)
+tell(attempt(lambda: {SESSION}))
+"""
+    assert_limit(working.run(code), "ulimit -v")
+
+
 def test_model_that_does_not_fit(working):
     weights = {"w": numpy.ones((4096, 8192), "float32")}
     node = helper.make_node("MatMul", ["x", "w"], ["y"])

@@ -66,7 +66,7 @@ def test_at_every_stage(working, kind, call, growth):
 def test_ctrl_c_inside_the_extension_modules_own_start(working):
     """pybind11 would turn it into an ImportError."""
     providers = working.run("""
-        import numpy, signal
+        import numpy, signal, time
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         def once(delay):
             class Aim:
@@ -77,7 +77,7 @@ def test_ctrl_c_inside_the_extension_modules_own_start(working):
             sys.meta_path.insert(0, Aim())
             try:
                 assert ortboot.create_session("model.onnx", fallback="cpu").get_providers()[1:]
-                signal.pause()  # the call was quicker than the timer
+                for _ in range(6000): time.sleep(0.01)  # the call was quicker than the timer
             except KeyboardInterrupt:
                 return ortboot.create_session("model.onnx").get_providers()[0]
         providers = set()

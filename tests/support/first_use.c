@@ -1,5 +1,6 @@
 /* The calls that prime cuBLAS and cuDNN. Each is appended to the file FAKE_LOG, as in driver.c,
-   with 1 if it was made in the main thread. FAKE_FIRST_USE names one that fails. */
+   with 1 if it was made in the main thread. FAKE_FIRST_USE names one that fails, and
+   FAKE_FIRST_USE_MS is how long each takes. */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +9,7 @@
 
 static int called(const char *name) {
     const char *failing = getenv("FAKE_FIRST_USE");
+    if (getenv("FAKE_FIRST_USE_MS")) usleep(1000 * atoi(getenv("FAKE_FIRST_USE_MS")));
     FILE *file = fopen(getenv("FAKE_LOG"), "a");
     fprintf(file, "%d %s %d\n", (int)getpid(), name, gettid() == getpid());
     fclose(file);
