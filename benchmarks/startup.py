@@ -1,6 +1,6 @@
 """Time fresh processes from their first line to their first result. Prints Markdown tables.
 
-    python benchmarks/startup.py [loading] [warm] [evicted] [later]
+    python benchmarks/startup.py [loading] [warm] [evicted] [later] [probe]
 
 `loading` needs onnxruntime-gpu and its libraries. The others also need a GPU that nothing else is
 using, torch, torchvision, onnx, cuda-pathfinder and nvidia-ml-py. Linux only.
@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 import workloads
 
@@ -75,6 +75,24 @@ for turn in range(ROUNDS):
     for _ in range(50):
         for name, session in sessions.items():
             timed(f'{name} run', session.run, None, feed)
+print(json.dumps(times))
+"""
+PROBE = """
+import json, threading, time, numpy, ortboot
+session = ortboot.create_session(MODEL, provider_options={'cudnn_conv_algo_search': 'heuristic'})
+feed, times, done = {'x': numpy.ones(SHAPE, 'float32')}, {}, threading.Event()
+session.run(None, feed)
+def serve():
+    while not done.is_set(): session.run(None, feed)
+for threads in (0, 4):
+    for _ in range(threads): threading.Thread(target=serve).start()
+    times[threads] = []
+    for _ in range(ROUNDS * 500):
+        time.sleep(0.0005)
+        start = time.perf_counter()
+        ortboot.require_gpu(session)
+        times[threads].append((time.perf_counter() - start) * 1000)
+done.set()
 print(json.dumps(times))
 """
 
@@ -177,6 +195,17 @@ def later(models, rounds):
     table("A later session", header, rows)
 
 
+def probe(models, rounds):
+    rows = []
+    for name, model in models.items():
+        given = f"MODEL, SHAPE, ROUNDS = {model!r}, {workloads.SHAPES[name]}, {rounds}"
+        for threads, ms in finish(start(given + PROBE)).items():
+            figures = (median(ms), quantiles(ms, n=100)[-1], max(ms))
+            rows.append([name, threads, *(f"{figure:.2f}" for figure in figures)])
+    header = ["Model", "Threads in `run()`", "Median, ms", "99th percentile", "Most"]
+    table("`require_gpu()`", header, rows)
+
+
 def loading(rounds):
     code = "import json, ortboot; print(json.dumps([x.path for x in ortboot.preload().libraries]))"
     files = finish(start(code))
@@ -208,7 +237,7 @@ def crowd(folder, packages, entries):
 
 
 def main():
-    parts = ["loading", "warm", "evicted", "later"]
+    parts = ["loading", "warm", "evicted", "later", "probe"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=7)
@@ -226,6 +255,8 @@ def main():
         models = {name: export(name, arguments.folder) for name in arguments.models}
         if part == "later":
             later(models, arguments.rounds)
+        elif part == "probe":
+            probe(models, arguments.rounds)
         else:
             first_result(models, arguments.rounds, evicted=part == "evicted")
     print(f"\nMedians (least-most); {time.monotonic() - began:.0f} s in all.")

@@ -82,6 +82,19 @@ def test_multiprocessing(recipes, method):
     assert failed.stderr.endswith("Fix:\n  unset CUDA_VISIBLE_DEVICES\n")
 
 
+def test_liveness_probe(recipes):
+    assert recipes.run("""
+        from health import app
+        def ask():
+            statuses = []
+            [body] = app({}, lambda status, headers: statuses.append(status))
+            return [*statuses, body.decode()]
+        healthy = ask()
+        os.environ["FAKE_FAULT"] = "710"
+        tell([healthy, ask()])
+    """) == [["200 OK", "ok"], ["503 Service Unavailable", "context-lost"]]
+
+
 def test_ray(recipes):
     if not importlib.util.find_spec("ray") or recipes.command(*offline.WRAPPER, "true").returncode:
         pytest.skip("needs Ray, and unshare to keep it off the network")

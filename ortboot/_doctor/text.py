@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 RED, GREEN, BOLD, RESET = "\033[31m", "\033[32m", "\033[1m", "\033[0m"  # ECMA-48's SGR
 LABEL_WIDTH, VERSION_WIDTH = 14, 8
 GIB = 2**30
-OF_ONE_PROCESS = ("restart-needed", "forked", "context-lost")
+OF_ONE_PROCESS = ("restart-needed", "forked", "context-lost", "driver-broken")
 
 
 def render(report: Report, verbose: bool = False, colour: bool = False) -> str:

@@ -100,7 +100,7 @@ def memory_limit_reached() -> Problem | None:
 
 def memory_limits() -> list[str]:
     """A sentence for each that is set."""
-    sentences = []
+    sentences: list[str] = []
     if sys.platform == "linux":
         for kind, sentence in MEMORY_LIMITS.items():
             soft_limit, _ = resource.getrlimit(kind)

@@ -70,13 +70,14 @@ def problems(
 
 def _shut_out(need: Need, closed: Sequence[Folder], flaws: Sequence[Flaw]) -> list[Flaw]:
     """A library is not called missing while a folder that may well hold it cannot be read."""
-    if any(flaw.code == "library-broken" for flaw in flaws):
-        return []
-    return [
-        Flaw("process-limit", folder.path, "may not be read by this user", (), limits.GRANT_ACCESS)
-        for folder in closed
-        if folder.source in GIVEN_SOURCES or _may_hold(folder.path, need.family)
-    ]
+    reason = "may not be read by this user"
+    result = []
+    for folder in closed:
+        is_given = folder.source in GIVEN_SOURCES
+        is_preferred = is_given or folder.source == "wheel"  # to whichever copy has those flaws
+        if (is_given or _may_hold(folder.path, need.family)) and (is_preferred or not flaws):
+            result.append(Flaw("process-limit", folder.path, reason, remedy=limits.GRANT_ACCESS))
+    return result
 
 
 def _may_hold(folder: str, family: str) -> bool:

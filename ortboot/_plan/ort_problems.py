@@ -15,12 +15,12 @@ from ortboot._problem import Problem, restart_needed
 
 
 def problems(ort: OrtInstall, host: Host) -> Iterator[Problem]:
-    closed = ort.forbidden or (limits.closed_folder(ort.capi) if ort.folder else "")
-    if closed:
-        yield limits.forbidden(closed)
+    if ort.forbidden:
+        yield limits.forbidden(ort.forbidden)
         return
     if not ort.files:
-        yield _absent(ort, host)
+        closed = limits.closed_folder(ort.capi) if ort.folder else ""
+        yield limits.forbidden(closed) if closed else _absent(ort, host)
         return
     damage = list(_damage(ort, host))
     if damage:  # the files that are left would only mislead

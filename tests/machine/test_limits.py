@@ -1,5 +1,7 @@
 """Real limits of the process. Each is named, and none gets an install command."""
 
+import os
+
 import numpy
 import pytest
 from onnx import helper
@@ -184,3 +186,21 @@ def test_no_static_tls(working):
     """
     native.library(working.wheel_file("libcurand.so.10").parent, "libcurand.so.10", source=source)
     assert_limit(working.error("ortboot.preload()"), "LD_PRELOAD")
+
+
+def test_provider_that_does_not_fit(working):
+    name, table = "libonnxruntime_providers_cuda.so", "char table[1 << 30];"
+    provider = native.library(working.capi, name, ["libcudart.so.12"], table)
+    os.truncate(provider, 2**30)  # sparse
+    code = f"import onnxruntime{ALLOW_MIB}allow(600); tell(attempt(lambda: {SESSION}))"
+    assert_limit(working.run(code), "ulimit -v")
+
+
+def test_closed_folder_does_not_mask_a_fault_that_shows(working):
+    native.cudnn(working.site / "nvidia/cudnn/lib", cuda=13)
+    (working.root / "opt/cuda").mkdir(mode=0, parents=True)
+    try:
+        problem = working.without_roots_rights().error("ortboot.preload()")
+    finally:
+        (working.root / "opt/cuda").chmod(0o755)
+    assert problem["code"] == "library-mismatch"

@@ -170,6 +170,19 @@ def test_forced_ptx_is_not_blamed_for_other_faults(provider):
         assert "PTX" not in provider.error(SESSION, CUDA_FORCE_PTX_JIT=1, **env)["text"]
 
 
+@pytest.mark.parametrize("release", ["1.32.0"], indirect=True)
+def test_cudnn_that_comes_after_a_session_has_missed_it(provider):
+    problem = provider.run(f"""
+        ortboot.preload(cudnn=False)
+        import numpy, onnxruntime
+        early = onnxruntime.InferenceSession("model.onnx", providers=["{CUDA}"])
+        feed = {{x.name: numpy.ones(x.shape, "float32") for x in early.get_inputs()}}
+        try: early.run(None, feed)
+        except Exception: tell(attempt(lambda: {SESSION}))
+    """)
+    assert problem["code"] == "restart-needed" and "never looks again" in problem["text"]
+
+
 def test_read_only_machine(provider):
     assert provider.run(f"""
         import tempfile
