@@ -8,7 +8,6 @@ from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._plan.resolution import LibraryRequest, Plan, Resolution
 from ortboot._problem import Failure
 from ortboot._process import libraries, state
-from ortboot._process.interrupts import undisturbed
 
 if TYPE_CHECKING:
     from ortboot._plan.resolution import Paths
@@ -18,8 +17,7 @@ def resolve(*, search_paths: Paths = (), cudnn: bool = True, tensorrt: bool = Fa
     """Work out which libraries `preload()` would load. Reads files and changes nothing."""
     with ExplainFailures():
         request = LibraryRequest.from_arguments(search_paths, cudnn, tensorrt)
-        process = state.current()
-        return _plan_of(undisturbed(process, lambda: libraries.resolve(process, request)))
+        return _plan_of(libraries.resolve(state.current(), request))
 
 
 def preload(
@@ -32,10 +30,7 @@ def preload(
     """
     with ExplainFailures():
         request = LibraryRequest.from_arguments(search_paths, cudnn, tensorrt)
-        process = state.current()
-        resolution = undisturbed(
-            process, lambda: libraries.preload(process, request, despite_problems=not strict)
-        )
+        resolution = libraries.preload(state.current(), request, despite_problems=not strict)
         if strict and resolution.problems:
             raise Failure(resolution.problems[0])
         return _plan_of(resolution)

@@ -175,8 +175,7 @@ def _cuda_request(device_id: int, options: dict[str, object]) -> requests.Sessio
     given = requests.collect([(CUDA, options)], None)
     request = requests.build(given, device_id, tensorrt=False, release=release)
     if not release:  # no spelling can be right for an ONNX Runtime that is not there
-        resolution = undisturbed(process, lambda: libraries.resolve(process, LibraryRequest()))
-        for problem in resolution.problems:
+        for problem in libraries.resolve(process, LibraryRequest()).problems:
             if problem.code in ("ort-missing", "ort-conflict", "process-limit"):
                 raise Failure(problem)
     return request

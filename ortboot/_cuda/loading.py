@@ -10,7 +10,7 @@ from typing import Callable, Iterator, Sequence
 from ortboot._cuda.loader import Loader
 from ortboot._facts import libraries, releases
 from ortboot._plan.resolution import ALREADY_LOADED, LibraryFile, Resolution, libraries_of
-from ortboot._problem import Failure, Problem, root_cause_first
+from ortboot._problem import Failure, Problem, raised_in, root_cause_first
 
 
 def load(resolution: Resolution, loader: Loader, open_driver: Callable[[], object]) -> Resolution:
@@ -91,7 +91,9 @@ def _cudnn_release(file: LibraryFile) -> str | None:
         return None
     try:
         patch, minor, major = (ctypes.c_ubyte * 3).in_dll(ctypes.CDLL(file.path), symbol)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as cause:
+        if not raised_in(cause, "ctypes", "ortboot"):
+            raise
         return None
     # The bytes are not documented, so they are believed only if they agree with the file's name.
     return f"{major}.{minor}.{patch}" if major == libraries.major_of(file.name) else None

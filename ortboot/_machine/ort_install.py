@@ -99,7 +99,7 @@ def read(host: Host, folder: str) -> OrtInstall:
 def stamp_of(path: str) -> tuple[int, ...]:
     try:
         status = os.stat(path)
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return ()
     return status.st_ino, status.st_mtime_ns
 

@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, cast
 
 from ortboot._facts.providers import CUDA
+from ortboot._log import log
 from ortboot._machine import limits, modules
 from ortboot._machine.ort_install import OrtInstall
 from ortboot._plan.resolution import Resolution
@@ -22,6 +23,13 @@ def is_imported() -> bool:
     return "InferenceSession" in modules.attributes("onnxruntime")
 
 
+def import_numpy() -> None:
+    try:
+        import numpy  # noqa: F401
+    except Exception as cause:
+        log(f"NumPy cannot be imported: {cause}")  # ORT's import will say so too
+
+
 def import_ort(loaded: Resolution) -> Ort:
     """Import it even if the GPU is of no use. Raises if it cannot run on the CPU either."""
     for problem in loaded.problems:
@@ -29,6 +37,8 @@ def import_ort(loaded: Resolution) -> Ort:
             raise Failure(problem)
     if is_imported():  # an import statement would wait for a hook that is still in that import
         return cast("Ort", sys.modules["onnxruntime"])
+    # ORT enters NumPy by a submodule, which breaks it if another thread is importing it too.
+    import_numpy()
     try:
         import onnxruntime
 

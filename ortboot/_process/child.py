@@ -122,6 +122,7 @@ def _spawn() -> subprocess.Popen[bytes]:
     env = {name: value for name, value in os.environ.items() if name != "ORTBOOT_RUN"}
     return subprocess.Popen(
         [sys.executable, "-c", BOOTSTRAP, str(os.getpid()), *path],
+        bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -133,7 +134,9 @@ def _spawn() -> subprocess.Popen[bytes]:
 
 def _write(pipe: IO[bytes], data: bytes) -> None:
     with pipe:
-        pipe.write(data)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[pipe.write(rest) :]
 
 
 class _PipeReader:
@@ -149,7 +152,7 @@ class _PipeReader:
 
     def _read(self, pipe: IO[bytes]) -> None:
         with pipe:
-            while chunk := os.read(pipe.fileno(), io.DEFAULT_BUFFER_SIZE):
+            while chunk := pipe.read(io.DEFAULT_BUFFER_SIZE):
                 self._chunks.append(chunk)
 
 

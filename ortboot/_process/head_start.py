@@ -6,7 +6,6 @@ import functools
 import sys
 
 from ortboot._cuda.primer import Primer, is_worth_priming
-from ortboot._log import log
 from ortboot._machine import limits, modules
 from ortboot._machine.target import this_python
 from ortboot._plan.resolution import LibraryRequest, Resolution
@@ -48,14 +47,6 @@ def warm_up(process: Process, device_id: int) -> None:
         libraries.preload(process, LibraryRequest(), despite_problems=True)
     elif not any(isinstance(finder, _ImportGate) for finder in sys.meta_path):
         sys.meta_path.insert(0, _ImportGate(process))
-
-
-def import_numpy() -> None:
-    """Work for the caller meanwhile: half of ORT's import, and the half that needs no library."""
-    try:
-        import numpy  # noqa: F401
-    except Exception as cause:
-        log(f"NumPy cannot be imported: {cause}")  # ORT's import will say so too
 
 
 def wait_for_driver(process: Process, device_id: int) -> None:

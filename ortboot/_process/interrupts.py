@@ -23,7 +23,7 @@ T = TypeVar("T")
 def undisturbed(process: Process, work: Callable[[], T]) -> T:
     """Do the work. If the caller is interrupted, it is finished in the background.
 
-    Do not hold one of the process's locks around this.
+    The work must take no lock that the caller holds.
     """
     # Called from an import hook, the other thread could import nothing.
     if not _is_main_thread() or _imp.lock_held():

@@ -76,8 +76,8 @@ class Job(Generic[T]):
                 return False
             if self._busy.acquire(timeout=min(left, LONGEST_SLEEP)):
                 self._busy.release()
-        if self._thread.is_alive():
-            self._thread.join()  # only its last steps are left
+        if self._thread.ident is not None:
+            self._see_the_thread_out()
         return True
 
     def result(self) -> T:
@@ -90,6 +90,16 @@ class Job(Generic[T]):
     def result_if_any(self) -> T | None:
         self.wait()
         return self._results[0] if self._results else None
+
+    def _see_the_thread_out(self) -> None:
+        """Until it is gone, it runs C++ destructors, and a fork warns of a threaded process."""
+        self._thread.join()
+        # Before Python 3.13, join returns a little earlier than that. Under gevent it is no thread.
+        if self._thread.native_id != threading.get_native_id():
+            deadline = time.monotonic() + LONGEST_SLEEP
+            task = f"/proc/self/task/{self._thread.native_id}"
+            while os.access(task, os.F_OK) and time.monotonic() < deadline:
+                time.sleep(0)
 
     def run(self) -> None:
         """Do the work in this thread."""

@@ -1,6 +1,8 @@
-"""Resolving and loading the libraries, once for each request. Call these undisturbed."""
+"""Resolving and loading the libraries, once for each request."""
 
 from __future__ import annotations
+
+import functools
 
 from ortboot._cuda import loading
 from ortboot._log import log, warn
@@ -8,14 +10,19 @@ from ortboot._machine import ort_install
 from ortboot._plan import resolver
 from ortboot._plan.resolution import LibraryRequest, Resolution
 from ortboot._problem import waiver_note
+from ortboot._process.interrupts import undisturbed
 from ortboot._process.jobs import Job
 from ortboot._process.state import Process
 
 
 def resolve(process: Process, request: LibraryRequest) -> Resolution:
     wait_for_background_load(process)  # or it would see half of a family in the process
-    host = process.host()
-    return _unless_cured(process, resolver.resolve(request, host, ort_install.installed(host)))
+
+    def read_the_files() -> Resolution:
+        host = process.host()
+        return _unless_cured(process, resolver.resolve(request, host, ort_install.installed(host)))
+
+    return undisturbed(process, read_the_files)
 
 
 def loaded_or_resolved(process: Process, request: LibraryRequest) -> Resolution:
@@ -43,7 +50,9 @@ def load(process: Process, resolution: Resolution) -> Resolution:
         _adopt_background_load(process)
         if resolution.request in process.loaded:
             return process.loaded[resolution.request]
-        loaded = _unless_cured(process, _load_files(process, resolution))
+        loaded = _load_files(process, resolution)
+        if loaded.problems:
+            loaded = undisturbed(process, functools.partial(_unless_cured, process, loaded))
         _record(process, loaded)
         return loaded
 
@@ -74,8 +83,14 @@ def wait_for_background_load(process: Process) -> Resolution | None:
 
 
 def _load_files(process: Process, resolution: Resolution) -> Resolution:
+    """An interrupt can only fall between two files, and the next call goes on from there.
+
+    So this stays in the caller's thread. In the main one, malloc makes it 5% quicker.
+    """
     with process.loading:
-        return loading.load(resolution, process.loader, lambda: process.driver.open())
+        return loading.load(
+            resolution, process.loader, lambda: undisturbed(process, process.driver.open)
+        )
 
 
 def _unless_cured(process: Process, resolution: Resolution) -> Resolution:

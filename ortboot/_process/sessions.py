@@ -126,7 +126,7 @@ def _begin(
             _require(exam, [checks.CONTEXT])
         else:
             if not resolution.problems:
-                head_start.import_numpy()
+                providers.import_numpy()  # half of ORT's import, and it needs no library
             _require(exam, checks.BEFORE_SMOKE_MODEL)
             exam.device.checked[request] = exam.target
     except Failure as failure:

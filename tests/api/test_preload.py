@@ -215,3 +215,11 @@ def test_loaders_error_is_chained_however_the_problem_is_returned(working):
         except ortboot.OrtbootError as raised: tell([repr(e.__cause__) for e in (returned, raised)])
     """):
         assert cause.startswith("OSError('libzzz.so.1: cannot open")
+
+
+def test_no_thread_is_left_for_a_fork_to_warn_of(working):
+    counts = working.run("""
+        def threads_after(call): return call() and len(os.listdir("/proc/self/task"))
+        tell([threads_after(call) for call in [ortboot.resolve] * 100 + [ortboot.preload]])
+    """)
+    assert set(counts) == {1}

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import native
+from support import models, native
 from support.process import codes
 
 KEYS = {
@@ -229,3 +229,10 @@ def test_memory_of_the_other_gpus_comes_from_nvml(working):
     other = working.doctor()["gpus"][1]
     assert (other["free_memory"], other["total_memory"]) == (500, 901)
     assert working.contexts() == [0]
+
+
+def test_model_in_bytes_that_is_larger_than_a_pipe(working):
+    model = models.matmul()
+    model.doc_string = "x" * 2**21
+    (working.home / "large.onnx").write_bytes(model.SerializeToString())
+    assert working.run("tell(ortboot.diagnose(open('large.onnx', 'rb').read()).ok)")

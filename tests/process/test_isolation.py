@@ -246,3 +246,13 @@ def test_ctrl_c_that_the_program_ignores_does_not_kill_the_child(working):
         tell(ortboot.is_available())
     """
     assert working.run(code, FAKE_DELAY_MS=500)
+
+
+def test_under_gevent(working):
+    pytest.importorskip("gevent")
+    working.borrow_all()
+    assert working.run(f"""
+        from gevent import monkey
+        monkey.patch_all()
+        tell([ortboot.is_available(), ortboot.diagnose().ok, {SESSION}.get_providers()[0]])
+    """) == [True, True, "CUDAExecutionProvider"]
