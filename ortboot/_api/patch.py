@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # Providers that take no node from the CPU, so that listing one is no choice of hardware.
 NO_ACCELERATOR = (CPU, "AzureExecutionProvider")
-MAY_BE_TENSORRTS_FAULT = (*LIBRARY_CODES, "cpu-fallback")
+MAY_BE_TENSORRTS_FAULT = (*LIBRARY_CODES, "process-limit", "restart-needed", "cpu-fallback")
 
 
 def patch(device_id: int | None = None, *, override_cpu: bool = False) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ortboot._api.explain import ExplainFailures, error_for
 from ortboot._api.preload import preload
+from ortboot._cuda import liveness
 from ortboot._errors import FallbackWarning
 from ortboot._facts.providers import CPU, CUDA, TENSORRT
 from ortboot._facts.releases import FIRST_WITH_OPTIONS_IN_PROVIDERS
@@ -110,7 +111,7 @@ def require_gpu(session: onnxruntime.InferenceSession, device_id: int | None = N
         process = state.current()
         driver = process.driver
         if driver.library is not None or undisturbed(process, driver.open_if_loaded):
-            problem = driver.context_problem(device)
+            problem = liveness.problem(driver, device)
             if problem:
                 raise Failure(problem)
 

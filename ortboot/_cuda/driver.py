@@ -16,7 +16,7 @@ from ortboot._cuda.loader import Loader
 from ortboot._facts import statuses
 from ortboot._facts.libraries import DRIVER_NAMES
 from ortboot._facts.statuses import NO_DEVICE, NOT_FOUND, NOT_INITIALIZED, SUCCESS
-from ortboot._machine import limits, nvidia_devices
+from ortboot._machine import limits
 from ortboot._machine.host import Host, current_host
 from ortboot._machine.loader_path import driver_file
 from ortboot._machine.target import driver_by_its_name
@@ -25,9 +25,6 @@ from ortboot._target import DriverInfo, Gpu
 
 COMPUTE_MODE, COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 20, 75, 76  # CUdevice_attribute
 CU_COMPUTEMODE_PROHIBITED = 2
-CU_LIMIT_STACK_SIZE = 0
-# The context has not failed. At worst the program has reset it, and its next use renews it.
-SIGNS_OF_LIFE = (SUCCESS, NOT_FOUND, statuses.INVALID_CONTEXT, statuses.CONTEXT_IS_DESTROYED)
 LONGEST_TEXT = 256  # for a GPU's name or bus address
 
 
@@ -51,7 +48,7 @@ class Driver:
     def open(self) -> None:
         if self.library is not None:
             return
-        host = self._host()
+        host = self.host()
         name, path = DRIVER_NAMES[host.system], driver_file(host)
         try:
             if path and path not in host.loaded:
@@ -70,7 +67,7 @@ class Driver:
                 problem = driver_problems.absent(host)
             raise Failure(problem) from failure.problem.loader_error
         self._first_loaded_in = None if path in host.loaded else os.getpid()
-        self._path = driver_file(self._host())
+        self._path = driver_file(self.host())
         self.library = ctypes.CDLL(name)
 
     def call(self, function: str, *arguments: object) -> int:
@@ -86,7 +83,7 @@ class Driver:
         return DriverInfo(unpack_version(version.value), self._path)
 
     def info_without_loading(self) -> DriverInfo | None:
-        host = self._host()
+        host = self.host()
         path = driver_file(host)
         if path not in host.loaded:
             return driver_by_its_name(path) if path else None
@@ -98,7 +95,7 @@ class Driver:
     def open_if_loaded(self) -> bool:
         """Whether the process has the driver, through anyone."""
         if self.library is None:
-            host = self._host()
+            host = self.host()
             if driver_file(host) not in host.loaded:
                 return False
             self.open()
@@ -139,7 +136,7 @@ class Driver:
     def context(self, device_id: int) -> c_void_p:
         """The primary context, which ONNX Runtime will share. Kept: making it is the slow part."""
         if device_id not in self._contexts:
-            handle, device = c_void_p(), self._device(device_id)
+            handle, device = c_void_p(), self.device(device_id)
             status = self.call("cuDevicePrimaryCtxRetain", byref(handle), device)
             if status not in (SUCCESS, NOT_FOUND):
                 if self._attribute(COMPUTE_MODE, device) == CU_COMPUTEMODE_PROHIBITED:
@@ -148,32 +145,6 @@ class Driver:
                 raise self._failure(driver_problems.context_failed, status)
             self._contexts[device_id] = handle
         return self._contexts[device_id]
-
-    def context_problem(self, device_id: int) -> Problem | None:
-        """Why a context that anyone has made there can no longer be used, if it cannot.
-
-        The calls only read what the driver knows already. None of them allocates, waits for the
-        GPU or touches a stream, so they are safe beside running work and during a capture.
-        """
-        if self._is_inherited():
-            return statuses.FORKED
-        if not self.is_in_use():
-            return None
-        if not self.has_context(device_id):
-            flags, is_active, device = c_int(), c_int(), self._device(device_id)
-            self.call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(is_active))
-            if not is_active.value:
-                return None
-        status = self.call("cuCtxPushCurrent_v2", self.context(device_id))
-        if status == SUCCESS:
-            try:
-                status = self.call("cuCtxGetLimit", byref(c_size_t()), CU_LIMIT_STACK_SIZE)
-            finally:
-                self.call("cuCtxPopCurrent_v2", byref(c_void_p()))
-        if status in SIGNS_OF_LIFE:
-            return None
-        seen = f"GPU {device_id}: CUDA failure {status} {self._name_of(status)}".rstrip()
-        return statuses.CONTEXT_LOST.with_evidence(seen)._replace(driver_status=status)
 
     def has_context(self, device_id: int) -> bool:
         return device_id in self._contexts
@@ -188,9 +159,22 @@ class Driver:
         self.call("cuCtxPopCurrent_v2", byref(c_void_p()))
         return Memory(free.value, total.value) if status == SUCCESS else None
 
+    def host(self) -> Host:
+        return current_host(self._loader.loaded())
+
+    def device(self, device_id: int) -> c_int:
+        device = c_int(device_id)
+        self.call("cuDeviceGet", byref(device), device_id)
+        return device
+
+    def name_of(self, status: int) -> str:
+        name = ctypes.c_char_p()
+        self.call("cuGetErrorName", status, byref(name))
+        return (name.value or b"").decode(errors="replace")
+
     def _memory_from_nvml(self, device_id: int) -> Memory | None:
         """https://docs.nvidia.com/deploy/nvml-api/ numbers the GPUs its own way, so go by bus."""
-        address = self._bus_address(self._device(device_id))
+        address = self._bus_address(self.device(device_id))
         if not address:
             return None
         handle, sizes = c_void_p(), (ctypes.c_uint64 * 3)()
@@ -215,26 +199,6 @@ class Driver:
             self._started_in = before
         return status
 
-    def _is_inherited(self) -> bool:
-        """Whether anyone started it before a fork. If nobody has, nor does this."""
-        if self.is_forked():
-            return True
-        if not self.open_if_loaded() or self.is_in_use():
-            return False
-        # Only cuInit tells that from a driver that was never started, so ask it only when two
-        # signs agree that someone else has called it. Graphics alone would give the first.
-        if not nvidia_devices.is_mapped(self._host()) or not self._has_seen_init():
-            return False
-        return self.call("cuInit", 0) == NOT_INITIALIZED
-
-    def _has_seen_init(self) -> bool:
-        """This call is refused until cuInit has been called, and unlike others not after a fork."""
-        mode = c_int()
-        if self.call("cuThreadExchangeStreamCaptureMode", byref(mode)) != SUCCESS:
-            return False
-        self.call("cuThreadExchangeStreamCaptureMode", byref(mode))  # and back
-        return True
-
     def _load(self, name: str, path: str) -> None:
         try:
             self._loader.load(name)  # the copy that ONNX Runtime would get
@@ -242,14 +206,6 @@ class Driver:
             if not path:
                 raise
             self._loader.load(path)
-
-    def _host(self) -> Host:
-        return current_host(self._loader.loaded())
-
-    def _device(self, device_id: int) -> c_int:
-        device = c_int(device_id)
-        self.call("cuDeviceGet", byref(device), device_id)
-        return device
 
     def _attribute(self, attribute: int, device: c_int) -> int:
         value = c_int()
@@ -262,20 +218,15 @@ class Driver:
         return address.value
 
     def _describe(self, device_id: int) -> Gpu:
-        device, name = self._device(device_id), ctypes.create_string_buffer(LONGEST_TEXT)
+        device, name = self.device(device_id), ctypes.create_string_buffer(LONGEST_TEXT)
         self.call("cuDeviceGetName", name, len(name), device)
         major = self._attribute(COMPUTE_CAPABILITY_MAJOR, device)
         minor = self._attribute(COMPUTE_CAPABILITY_MINOR, device)
         return Gpu(device_id, name.value.decode(errors="replace"), major * 10 + minor)
 
-    def _name_of(self, status: int) -> str:
-        name = ctypes.c_char_p()
-        self.call("cuGetErrorName", status, byref(name))
-        return (name.value or b"").decode(errors="replace")
-
     def _failure(self, explain: Callable[[Host, str, int, str], Problem], status: int) -> Failure:
         shortage = driver_problems.too_few_descriptors(status)
-        return Failure(shortage or explain(self._host(), self._path, status, self._name_of(status)))
+        return Failure(shortage or explain(self.host(), self._path, status, self.name_of(status)))
 
 
 def unpack_version(packed: int) -> tuple[int, int]:

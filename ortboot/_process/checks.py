@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Callable, Iterable, NamedTuple
 
+from ortboot._cuda import liveness
 from ortboot._facts.libraries import DRIVER_NAMES
 from ortboot._log import log
 from ortboot._machine.target import this_python
@@ -83,7 +84,7 @@ def _context(exam: Examination) -> Iterable[Problem]:
         return ()
     if not driver.has_context(device_id):
         exam.process.driver_jobs.run(f"context {device_id}", lambda: driver.context(device_id))
-    lost = driver.context_problem(device_id)
+    lost = liveness.problem(driver, device_id)
     return [lost] if lost else []
 
 

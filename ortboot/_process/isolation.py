@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
+from ortboot._cuda import liveness
 from ortboot._facts.libraries import family_of
 from ortboot._facts.statuses import DEVICE_UNAVAILABLE
 from ortboot._log import log
@@ -58,7 +59,7 @@ def problems_of_this_process(process: Process, device_id: int) -> list[Problem]:
     driver = process.driver
     if not driver.is_forked():
         process.driver_jobs.wait()
-    lost = driver.context_problem(device_id)
+    lost = liveness.problem(driver, device_id)
     if lost:
         return [lost]
     if not modules.imported_version("onnxruntime"):

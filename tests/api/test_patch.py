@@ -65,6 +65,17 @@ def test_tensorrt_that_cannot_load_is_dropped_with_a_warning(working):
     assert providers == [CUDA, CPU] and "libnvinfer.so.10" in warning
 
 
+def test_tensorrt_that_this_user_may_not_read_is_dropped_too(working):
+    working.add_tensorrt_provider(), working.add_tensorrt()
+    (working.site / "tensorrt_libs/libnvinfer.so.10").chmod(0)
+    assert working.without_roots_rights().run("""
+        import onnxruntime as ort
+        ortboot.patch()
+        session = ort.InferenceSession("model.onnx", providers=ort.get_available_providers())
+        tell(session.get_providers())
+    """) == [CUDA, CPU]
+
+
 def test_unpatch_is_exact_and_leaves_a_later_wrapper_working(working):
     assert working.run("""
         from onnxruntime import InferenceSession
