@@ -13,7 +13,6 @@ from ortboot._ort.model import as_source
 from ortboot._ort.options import device_number
 from ortboot._problem import root_cause_first
 from ortboot._process import child, state
-from ortboot._process.interrupts import undisturbed
 
 
 def diagnose(model: Any = None, device_id: int = 0) -> Report:
@@ -29,7 +28,7 @@ def find(
 ) -> Findings:
     with ExplainFailures():
         process, device = state.current(), device_number(device_id)
-        source = None if model is None else undisturbed(process, lambda: as_source(model))
+        source = None if model is None else as_source(model)
         return gather(process, Question(device, source), try_cpu, tick)
 
 

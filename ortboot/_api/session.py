@@ -52,10 +52,9 @@ def create_session(
     """
     with ExplainFailures():
         _check_arguments(fallback, validate, sess_options)
-        process = state.current()
-        source, release = undisturbed(process, lambda: (as_source(model), installed_release()))
+        process, source = state.current(), as_source(model)
         given = requests.collect(providers, provider_options)
-        request = requests.build(given, device_id, tensorrt, release)
+        request = requests.build(given, device_id, tensorrt, _release())
         wanted = LibraryRequest.from_arguments(search_paths, request.cudnn, request.tensorrt)
         try:
             if validate == "isolated" or (process.child_has_crashed and (validate or fallback)):
@@ -86,8 +85,7 @@ def provider_options(device_id: int = 0, **options: object) -> dict[str, str]:
 def providers(device_id: int = 0, **options: object) -> list[Any]:
     """Preload, and return a `providers` argument for a library that creates its own session."""
     with ExplainFailures():
-        request = _cuda_request(device_id, options)
-        release = undisturbed(state.current(), installed_release)
+        request, release = _cuda_request(device_id, options), _release()
         bare = request.providers[CUDA] == {"device_id": "0"}
         if not bare and release and release < FIRST_WITH_OPTIONS_IN_PROVIDERS:
             summary = "ONNX Runtime 1.6 takes no options in providers; see provider_options()."
@@ -170,13 +168,18 @@ def _fall_back(
     return session
 
 
+def _release() -> tuple[int, ...]:
+    if ort_providers.is_imported():  # and so no file is read
+        return installed_release()
+    return undisturbed(state.current(), installed_release)
+
+
 def _cuda_request(device_id: int, options: dict[str, object]) -> requests.SessionRequest:
-    process = state.current()
-    release = undisturbed(process, installed_release)
+    release = _release()
     given = requests.collect([(CUDA, options)], None)
     request = requests.build(given, device_id, tensorrt=False, release=release)
     if not release:  # no spelling can be right for an ONNX Runtime that is not there
-        for problem in libraries.resolve(process, LibraryRequest()).problems:
+        for problem in libraries.resolve(state.current(), LibraryRequest()).problems:
             if problem.code in ("ort-missing", "ort-conflict", "process-limit"):
                 raise Failure(problem)
     return request

@@ -38,7 +38,8 @@ LINUX_LOADER_FOLDERS = (
 )
 # What $LIB may stand for in a search path; it depends on the distribution.
 LIB_TOKEN = ("lib/{processor}-linux-gnu", "lib64", "lib")
-# Subfolders of glibc-hwcaps, lowest first, and what each adds to the flags in /proc/cpuinfo.
+HWCAPS = "glibc-hwcaps"
+# Its subfolders, lowest first, and what each adds to the flags in /proc/cpuinfo.
 # https://gitlab.com/x86-psABIs/x86-64-ABI
 HWCAPS_LEVELS = {
     "x86-64-v2": "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3",

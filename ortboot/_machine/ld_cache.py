@@ -9,11 +9,12 @@ import os
 import struct
 from typing import Iterator
 
+from ortboot._facts.locations import HWCAPS
+
 MAGIC = b"glibc-ld.so.cache1.1"  # before glibc 2.32, a table in an older format comes first
 HEADER = "=20xI24x"  # the number of entries
 ENTRY = "=4xII12x"  # where the name and the path lie, counted from the header
 OUR_PREFIXES = (b"libcu", b"libnv", b"libnccl")
-HWCAPS = "glibc-hwcaps"
 
 
 def folders(cache: bytes) -> list[str]:

@@ -34,7 +34,7 @@ def loader_folders(host: Host) -> Iterator[tuple[str, str]]:
 
 def with_hwcaps(folder: str, host: Host) -> list[str]:
     """A folder, after those below it that have builds for this processor's newer instructions."""
-    folders, hwcaps = [folder], os.path.join(folder, ld_cache.HWCAPS)
+    folders, hwcaps = [folder], os.path.join(folder, locations.HWCAPS)
     if os.path.isdir(hwcaps):
         flags = set(host.read("/proc/cpuinfo").split())
         for level, needed in locations.HWCAPS_LEVELS.items():

@@ -6,7 +6,7 @@ import os
 
 from ortboot._machine import limits
 from ortboot._machine.host import absolute
-from ortboot._problem import Failure, Problem, Run
+from ortboot._problem import Failure, Problem, Run, raised_in
 
 LFS_POINTER = b"version https://git-lfs"
 # What a file starts with when a download has gone wrong or the format is another one.
@@ -55,7 +55,8 @@ REMEDIES = {
 def as_source(model: object) -> str | bytes:
     if isinstance(model, (str, os.PathLike)):
         path = os.fsdecode(model)
-        return path if os.path.lexists(path) else os.path.expanduser(path)
+        is_literal = not path.startswith("~") or os.path.lexists(path)
+        return path if is_literal else os.path.expanduser(path)
     if isinstance(model, (bytes, bytearray, memoryview)):
         return bytes(model)
     if not hasattr(model, "SerializeToString"):
@@ -65,9 +66,9 @@ def as_source(model: object) -> str | bytes:
         raise Failure(Problem("bad-model", summary))
     try:
         return bytes(model.SerializeToString())
-    except MemoryError:
-        raise
     except Exception as cause:  # protobuf's backends raise different types
+        if isinstance(cause, MemoryError) or not raised_in(cause, "ortboot", "google"):
+            raise
         hint = "One over 2 GB has to be saved with external data and passed as a path."
         problem = Problem("bad-model", "The model cannot be serialised.", (str(cause), hint))
         raise Failure(problem) from cause

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import TYPE_CHECKING, Callable, Iterable, NoReturn, TypeVar
 
@@ -33,7 +34,9 @@ def on_gpu(
     smoke: bool = True,
 ) -> T:
     """Raises the root cause, with the target as far as the checks had learnt it."""
-    exam = undisturbed(process, lambda: _begin(process, request, device_id, sess_options))
+    begin = functools.partial(_begin, process, request, device_id, sess_options)
+    # A later session has nothing left to read or import, and a thread would cost it 2 ms.
+    exam = begin() if request in process.device(device_id).checked else undisturbed(process, begin)
     assert exam.ort is not None
     ort, session = exam.ort, None
     try:

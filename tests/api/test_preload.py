@@ -218,8 +218,16 @@ def test_loaders_error_is_chained_however_the_problem_is_returned(working):
 
 
 def test_no_thread_is_left_for_a_fork_to_warn_of(working):
-    counts = working.run("""
-        def threads_after(call): return call() and len(os.listdir("/proc/self/task"))
-        tell([threads_after(call) for call in [ortboot.resolve] * 100 + [ortboot.preload]])
+    assert working.run("""
+        import ctypes
+        libc, key = ctypes.CDLL(None), ctypes.c_uint()
+        libc.pthread_key_create(ctypes.byref(key), libc.usleep)
+        class SlowToEnd:  # is called in our thread, and gives it a destructor that takes 20 ms
+            def find_spec(self, name, *_):
+                if name == "onnxruntime": libc.pthread_setspecific(key, ctypes.c_void_p(20_000))
+        sys.meta_path.insert(0, SlowToEnd())
+        from ortboot._process import jobs
+        jobs.LONGEST_SLEEP = 60
+        ortboot.resolve()
+        tell(len(os.listdir("/proc/self/task")) == 1)
     """)
-    assert set(counts) == {1}

@@ -107,3 +107,14 @@ def test_tilde_in_the_path(working):
     assert working.doctor("~/model.onnx", HOME=working.home)["ok"]
     working.write(working.home / "~/model.onnx").write_bytes(SOUND)
     assert working.run(code, HOME=working.home) == "~/model.onnx", "a folder of that name wins"
+
+
+def test_model_proto_over_2_gb(working):
+    """Made up, as a real one takes 6 GB to build; protobuf raises from C in the same way."""
+    code = """
+        import functools, types
+        model = types.SimpleNamespace(SerializeToString=functools.partial(int, "too large"))
+        tell(attempt(ortboot.create_session, model))
+    """
+    problem = working.run(code)
+    assert problem["code"] == "bad-model" and "over 2 GB" in problem["text"]

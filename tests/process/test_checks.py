@@ -59,3 +59,14 @@ def test_checks_that_have_passed_are_not_repeated(working):
         tell([first, starts() - first])
     """)
     assert first > later == 1, "only ONNX Runtime's own call is left"
+
+
+def test_later_session_starts_no_thread(working):
+    assert working.run("""
+        import threading
+        ortboot.create_session("model.onnx")
+        started, start = [], threading.Thread.start
+        threading.Thread.start = lambda thread: started.append(thread.name) or start(thread)
+        ortboot.create_session("model.onnx")
+        tell(started == [])
+    """)
