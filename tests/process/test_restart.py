@@ -117,4 +117,5 @@ def test_missing_library_needs_no_restart(working, fixed):
 
 def test_process_that_works_goes_on_working_under_an_upgrade(working, fixed):
     fixed.add_ort(13, "1.99.0")  # whose libraries have yet to come
-    assert before_and_after(working, fixed, ["onnxruntime"]) == [None, None]
+    call = f"ortboot.providers() and {SESSION}"
+    assert before_and_after(working, fixed, ["onnxruntime"], call) == [None, None]
