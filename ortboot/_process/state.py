@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 import time
 from typing import TYPE_CHECKING, Any, Mapping
@@ -41,6 +42,18 @@ class Process:
         self._driver: Driver | None = None
         self._devices: dict[tuple[int, str | None], Device] = {}
         self._renew()
+        if sys.platform == "linux" and sys.version_info < (3, 10):
+            self._load_what_ends_a_thread()
+
+    def _load_what_ends_a_thread(self) -> None:
+        """glibc would do it when the first one ends, and abort if it had no descriptor then.
+
+        https://bugs.python.org/issue44434
+        """
+        try:
+            self.loader.load("libgcc_s.so.1")
+        except Failure:
+            pass  # another C library, which does not need it
 
     def _renew(self) -> None:
         # A forked child gets these afresh, as it has none of the threads and no GPU context.

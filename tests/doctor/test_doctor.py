@@ -5,6 +5,7 @@ import os
 import pty
 import shutil
 import subprocess
+import sys
 
 import pytest
 from support import models, native
@@ -44,7 +45,8 @@ def test_fixes_agree_with_each_other_when_the_driver_is_too_old(world):
     report = world.add_ort(13).add_driver().doctor(FAKE_VERSION=12040)
     assert codes(report) == ["library-missing", "driver-too-old"]
     assert report["problems"][0]["fix"] == report["problems"][1]["fix"]
-    assert "onnxruntime-gpu>=1.19,<1.27" in report["problems"][0]["fix"][-1]
+    end = "1.27" if sys.version_info >= (3, 10) else "1.21"  # where this Python's wheels end
+    assert f"onnxruntime-gpu>=1.19,<{end}" in report["problems"][0]["fix"][-1]
 
 
 def test_verbose_shows_where_it_looked_and_what_it_turned_down(working):
