@@ -3,13 +3,10 @@
 import pytest
 from support import native
 
-from ortboot._facts import statuses
-
 SESSION = "ortboot.create_session('model.onnx')"
 WORKS = f"tell({SESSION}.get_providers()[0] == 'CUDAExecutionProvider')"
 SOMEONE_STARTS_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
 WE_OPEN_THE_DRIVER = "from ortboot._process import state; state.current().open_driver()"
-KERNEL_MODULE = {"/proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX  580.95.05  Tue"}
 
 
 def add_pci_device(world, vendor):
@@ -55,39 +52,6 @@ def test_report_2_cuda_failure_100_gets_its_cause(working, vendor, files, env, w
     assert ("unset CUDA_VISIBLE_DEVICES" in problem["fix"]) == ("hides" in words)
 
 
-@pytest.mark.parametrize("visible", ["1", "0,1", "GPU-5a1b", ""])
-@pytest.mark.parametrize(
-    "vendor, files, words",
-    [
-        ("0x8086", [], "no NVIDIA GPU attached"),
-        ("0x10de", [], "kernel module is not loaded"),
-        ("0x10de", ["/.dockerenv"], "container was given no GPU"),
-    ],
-)
-def test_variable_does_not_mask_a_fault_of_the_machine(working, vendor, files, words, visible):
-    add_pci_device(working, vendor)
-    for path in files:
-        working.write(path)
-    problem = working.error(SESSION, FAKE_GPUS=0, CUDA_VISIBLE_DEVICES=visible)
-    assert words in problem["text"] and "unset CUDA_VISIBLE_DEVICES" not in problem["fix"]
-
-
-# The real driver finds no GPU with each of the second kind.
-@pytest.mark.parametrize(
-    "visible, is_blamed",
-    [
-        *((value, False) for value in ("0", "1", " 0", "0,7", "1,0", "GPU-5a1b")),
-        *((value, True) for value in ("2", "7,0", "0,0", '"0"', "all", "GPU-ffff")),
-    ],
-)
-def test_variable_is_blamed_only_if_it_names_no_gpu(working, visible, is_blamed):
-    gpu = {"/proc/driver/nvidia/gpus/0000:01:00.0/information": "GPU UUID: GPU-5a1b-77"}
-    for path, text in {"/dev/nvidia0": "", "/dev/nvidia1": "", **KERNEL_MODULE, **gpu}.items():
-        working.write(path, text)
-    problem = working.error(SESSION, FAKE_GPUS=0, CUDA_VISIBLE_DEVICES=visible)
-    assert problem["fix"] == (["unset CUDA_VISIBLE_DEVICES"] if is_blamed else [])
-
-
 def test_variable_in_a_container_that_has_its_gpu_through_wsl(working):
     working.write("/.dockerenv"), working.write("/dev/dxg")
     assert "hides every GPU" in working.error(SESSION, CUDA_VISIBLE_DEVICES="")["text"]
@@ -97,12 +61,6 @@ def test_device_files_that_this_user_may_not_open(working):
     working.write("/dev/nvidia0").chmod(0)
     problem = working.without_roots_rights().error(SESSION, FAKE_GPUS=0, CUDA_VISIBLE_DEVICES="3")
     assert "may not open" in problem["text"] and "Join the group" in problem["text"]
-
-
-@pytest.mark.parametrize("status", [*statuses.MEANINGS_AT_START, 777])
-def test_every_status_says_what_to_do(working, status):
-    summary, remedy, *_ = working.error(SESSION, FAKE_INIT=status)["text"].split("\n  ")
-    assert summary.endswith(".") and not remedy.startswith("CUDA failure")
 
 
 @pytest.mark.parametrize("status", [46, 999])

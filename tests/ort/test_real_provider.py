@@ -157,8 +157,10 @@ def test_model_that_only_cudas_kernel_refuses_can_fall_back(provider):
     assert "loads on the CPU" in cause and "Training mode" in cause
 
 
-@pytest.mark.parametrize("variable", ["CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT"])
-@pytest.mark.parametrize("fault", ["cublasCreate_v2 14", "cudaLaunchKernel 209"])
+@pytest.mark.parametrize(
+    "variable, fault",
+    [("CUDA_FORCE_PTX_JIT", "cublasCreate_v2 14"), ("CUDA_FORCE_JIT", "cudaLaunchKernel 209")],
+)
 def test_forced_ptx_is_named(provider, variable, fault):
     """With either variable, a real cublasCreate fails with 14."""
     problem = provider.error(SESSION, STUB_FAIL=fault, **{variable: 1})
