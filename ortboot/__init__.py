@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ortboot._errors import FallbackWarning, OrtbootError
+from ortboot._errors import FallbackWarning, OrtbootError, SlowModelWarning
 from ortboot._version import __version__ as __version__
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "OrtbootError",
     "Plan",
     "Report",
+    "SlowModelWarning",
     "create_session",
     "diagnose",
     "is_available",

@@ -37,3 +37,9 @@ class FallbackWarning(RuntimeWarning):
     def __init__(self, *args: object, cause: OrtbootError | None = None) -> None:
         super().__init__(*args)
         self.cause = cause
+
+
+class SlowModelWarning(RuntimeWarning):
+    """The session is on the GPU, but heavy nodes of its model, or all of them, run on the CPU."""
+
+    __module__ = "ortboot"

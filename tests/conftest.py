@@ -1,9 +1,12 @@
+import contextlib
+import functools
 import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+from support import machine, stub_cuda
 from support.world import World
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -35,6 +38,32 @@ def world(linux_with_gcc, tmp_path):
 def working(world):
     """A machine on which everything is right, with two GPUs."""
     return world.add_ort().add_wheels().add_driver()
+
+
+@pytest.fixture(params=stub_cuda.RELEASES)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def installed_release(linux_with_gcc):
+    """Installs a release when it is first asked for."""
+    if not machine.uv():
+        pytest.skip("needs uv")
+    with contextlib.ExitStack() as folders:
+
+        @functools.lru_cache(maxsize=None)
+        def install(release):
+            home = folders.enter_context(machine.workspace())
+            return stub_cuda.install(home, release, stub_cuda.RELEASES[release])
+
+        yield install
+
+
+@pytest.fixture
+def provider(installed_release, release, tmp_path):
+    """ONNX Runtime's real CUDA provider, on libraries that compute nothing."""
+    return stub_cuda.use(installed_release(release), tmp_path)
 
 
 @pytest.fixture(scope="session")

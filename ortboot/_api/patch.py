@@ -12,6 +12,7 @@ from ortboot._api.explain import ExplainFailures, error_for, errors_for
 from ortboot._facts.providers import CPU, CUDA, OPTIONS
 from ortboot._log import warn
 from ortboot._machine.ort_install import installed_release
+from ortboot._ort import defaults
 from ortboot._ort import request as requests
 from ortboot._ort.options import device_number
 from ortboot._ort.request import SessionRequest
@@ -23,7 +24,7 @@ from ortboot._process.interrupts import undisturbed
 from ortboot._process.patching import Method, PatchSettings
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Session
+    from ortboot._ort.protocols import Ort, Session, SessionOptions
 
 # Providers that take no node from the CPU, so that listing one is no choice of hardware.
 NO_ACCELERATOR = (CPU, "AzureExecutionProvider")
@@ -121,18 +122,27 @@ class _Call:
         self._is_constructor = is_constructor
 
     def make(self, request: SessionRequest) -> None:
-        process, sess_options = state.current(), self._bound.arguments.get("sess_options")
-        wanted = _libraries_for(request)
+        process, sess_options = state.current(), self._sess_options()
+        request = defaults.added_to(request, installed_release(), sess_options)
+        wanted, model = _libraries_for(request), self._model()
+
+        def build(ort: Ort) -> None:
+            if self._is_constructor:
+                options = sessions.recording(process, ort, sess_options)
+                self._bound.arguments["sess_options"] = options
+            configure(ort, self._session, self._call_original, request.providers)
+
         if not self._is_constructor:  # a working session must not be moved to a GPU that then fails
             sessions.prove(process, wanted, request.device_id, sess_options)
         sessions.on_gpu(
-            process,
-            wanted,
-            request.device_id,
-            lambda ort: configure(ort, self._session, self._call_original, request.providers),
-            model=self._model(),
-            sess_options=sess_options,
+            process, wanted, request.device_id, build, model=model, sess_options=sess_options
         )
+        sessions.hand_over(self._session, request, model)
+
+    def _sess_options(self) -> SessionOptions | None:
+        if self._is_constructor:
+            return self._bound.arguments.get("sess_options")
+        return self._session.get_session_options()
 
     def _call_original(
         self, names: list[str], options: list[dict[str, str]], **for_the_constructor: object
@@ -144,7 +154,7 @@ class _Call:
         self._original(*self._bound.args, **keywords)
 
     def _model(self) -> str | bytes:
-        """Needed only to explain a failure."""
+        """Needed only to name it in a failure or a warning."""
         model = (
             self._bound.arguments.get("path_or_bytes")
             or getattr(self._session, "_model_path", None)

@@ -14,6 +14,7 @@ from ortboot._facts.releases import FIRST_WITH_OPTIONS_IN_PROVIDERS
 from ortboot._log import log, warn
 from ortboot._machine import limits
 from ortboot._machine.ort_install import installed_release
+from ortboot._ort import defaults
 from ortboot._ort import providers as ort_providers
 from ortboot._ort import request as requests
 from ortboot._ort.model import as_source
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     import onnx
     import onnxruntime
 
+    from ortboot._ort.protocols import Ort, Session
     from ortboot._plan.resolution import Paths
 
 CALLERS_FAULT = ("bad-option", "bad-model")  # the CPU would fare no better
@@ -54,19 +56,26 @@ def create_session(
         _check_arguments(fallback, validate, sess_options)
         process, source = state.current(), as_source(model)
         given = requests.collect(providers, provider_options)
-        request = requests.build(given, device_id, tensorrt, _release())
+        release = _release()
+        request = requests.build(given, device_id, tensorrt, release)
+        request = defaults.added_to(request, release, sess_options)
         wanted = LibraryRequest.from_arguments(search_paths, request.cudnn, request.tensorrt)
+
+    def build(ort: Ort) -> Session:
+        options = sessions.recording(process, ort, sess_options)
+        return construct(ort, source, options, request.providers)
+
     with ExplainFailures(wanted):
         try:
             if validate == "isolated" or (process.child_has_crashed and (validate or fallback)):
                 from ortboot._process import isolation
 
                 isolation.prove_in_child(process, wanted, request.device_id)
-            return sessions.on_gpu(
+            session = sessions.on_gpu(
                 process,
                 wanted,
                 request.device_id,
-                lambda ort: construct(ort, source, sess_options, request.providers),
+                build,
                 model=source,
                 sess_options=sess_options,
                 smoke=bool(validate),
@@ -75,6 +84,8 @@ def create_session(
             if fallback is None or failure.problem.code in CALLERS_FAULT:
                 raise
             return _fall_back(failure, wanted, source, sess_options)
+        sessions.hand_over(session, request, source)
+        return session
 
 
 def provider_options(device_id: int = 0, **options: object) -> dict[str, str]:

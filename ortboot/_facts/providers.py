@@ -8,6 +8,8 @@ CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 CPU = "CPUExecutionProvider"
 
+SEARCH, STREAM = "cudnn_conv_algo_search", "user_compute_stream"
+
 NEWEST = (1, 32)  # on later releases, ONNX Runtime itself judges names that are not listed here
 
 
@@ -41,7 +43,7 @@ OPTIONS = {
         "use_ep_level_unified_stream": Option("flag", 17, "0"),
         "prefer_nhwc": Option("flag", 17, "0", True),
         "use_tf32": Option("flag", 18, "1"),
-        "user_compute_stream": Option("address", 18, "0"),
+        "user_compute_stream": Option("stream", 18, "0"),
         "sdpa_kernel": Option("count", 19, "0", True),
         "fuse_conv_bias": Option("flag", 20, "0", True),
         "enable_cudnn": Option("flag", 28, "1"),
@@ -87,7 +89,7 @@ OPTIONS = {
         "trt_dump_ep_context_model": Option("switch", 17, "False"),
         "trt_ep_context_file_path": Option("text", 17),
         "trt_ep_context_embed_mode": Option("count", 17, "0"),
-        "user_compute_stream": Option("address", 18, "0"),
+        "user_compute_stream": Option("stream", 18, "0"),
         "trt_weight_stripped_engine_enable": Option("switch", 18, "False"),
         "trt_onnx_model_folder_path": Option("text", 18),
         "trt_engine_hw_compatible": Option("switch", 18, "False"),

@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
 from ortboot._facts.providers import CUDA, NEWEST, OPTIONS, RENAMED, TENSORRT, VALUE_SINCE
 from ortboot._log import warn
+from ortboot._ort import streams
 from ortboot._problem import bad_option
 
 TRUTH = {
@@ -51,6 +52,10 @@ def _size(value: Any) -> int:
     return _integer(value, SIZE_T)
 
 
+def _stream(value: Any) -> int:
+    return _integer(streams.address_of(value), SIZE_T)
+
+
 def _truth(value: object) -> bool:
     return TRUTH[str(value).strip().lower()]
 
@@ -75,6 +80,7 @@ KINDS = {
     "integer": Kind(lambda value: _integer(value, INT), "a whole number"),
     "bytes": Kind(_size, "a number of bytes, such as 2e9 or '2GiB'"),
     "address": Kind(lambda value: _integer(value, SIZE_T), "an address, as an integer"),
+    "stream": Kind(_stream, "a stream of torch or CuPy, or its address"),
     "text": Kind(os.fsdecode, "a string or a path"),
 }
 
@@ -91,14 +97,18 @@ def convert(provider: str, name: str, value: object) -> str:
         raise bad_option(f"{name} must be {kind.expected}, not {value!r}.") from None
 
 
+def todays_name(key: object) -> str:
+    name = str(key).strip().lower().replace("-", "_")
+    return TODAYS_NAMES.get(name, name)
+
+
 def normalise(
     provider: str, options: Iterable[tuple[object, object]], release: tuple[int, ...]
 ) -> dict[str, str]:
     """Check options and give them today's names. `release` is () if it is unknown."""
     result: dict[str, str] = {}
     for key, value in options:
-        name = str(key).strip().lower().replace("-", "_")
-        name = TODAYS_NAMES.get(name, name)
+        name = todays_name(key)
         if name in OPTIONS[provider]:
             text = convert(provider, name, value)
         elif release > NEWEST:

@@ -56,7 +56,7 @@ def require_cuda(ort: Ort, install: OrtInstall) -> None:
     offered = ort.get_available_providers()
     if CUDA in offered:
         return
-    if not (hasattr(ort, "get_build_info") and "cuda-plugin-ep=" in ort.get_build_info()):
+    if not has_cuda_as_a_plugin(ort):
         summary = f"{install} does not offer CUDA; a build without it has overwritten this one."
         raise Failure(Problem("ort-conflict", summary, (f"It offers {', '.join(offered)}.",)))
     try:  # a plugin is registered on import, which may have come before the libraries
@@ -65,6 +65,10 @@ def require_cuda(ort: Ort, install: OrtInstall) -> None:
         if "already registered" not in str(cause).lower():
             summary = "ONNX Runtime's CUDA plugin cannot be registered."
             raise Failure(Problem("cpu-fallback", summary, (str(cause),))) from cause
+
+
+def has_cuda_as_a_plugin(ort: Ort) -> bool:
+    return hasattr(ort, "get_build_info") and "cuda-plugin-ep=" in ort.get_build_info()
 
 
 def _known_cause(loaded: Resolution) -> Problem | None:

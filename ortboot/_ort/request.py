@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, List, Mapping, NamedTuple, Sequence, Tuple
 
-from ortboot._facts.providers import CPU, CUDA, OPTIONS, TENSORRT
-from ortboot._ort import options
+from ortboot._facts.providers import CPU, CUDA, OPTIONS, STREAM, TENSORRT
+from ortboot._ort import options, streams
 from ortboot._problem import bad_option
 
 SUFFIX = "ExecutionProvider"
@@ -14,6 +14,10 @@ FULL_NAMES = {
     for name in (CUDA, TENSORRT, CPU)
     for spelling in (name, name[: -len(SUFFIX)])
 }
+OF_ONE_PROCESS = (
+    *(name for name, option in OPTIONS[CUDA].items() if option.kind in ("address", "stream")),
+    "has_user_compute_stream",
+)
 Items = List[Tuple[object, object]]  # not a dict, so that an option given twice can be noticed
 
 
@@ -39,6 +43,7 @@ class Given(NamedTuple):
 class SessionRequest(NamedTuple):
     device_id: int
     providers: dict[str, dict[str, str]]  # in order of precedence, spelt for the installed ORT
+    streams: tuple[object, ...] = ()  # as they were given, to be kept as long as the session
 
     @property
     def cudnn(self) -> bool:
@@ -51,6 +56,14 @@ class SessionRequest(NamedTuple):
     def without_tensorrt(self) -> SessionRequest:
         others = {name: values for name, values in self.providers.items() if name != TENSORRT}
         return self._replace(providers=others)
+
+    def without_addresses(self) -> SessionRequest:
+        """For another process, in which this one's streams and allocators are wild pointers."""
+        providers = {
+            name: {key: value for key, value in values.items() if key not in OF_ONE_PROCESS}
+            for name, values in self.providers.items()
+        }
+        return SessionRequest(self.device_id, providers)
 
 
 def collect(providers: object, provider_options: object) -> Given:
@@ -99,10 +112,13 @@ def build(
     for name in dict.fromkeys([*names[:first_gpu], *gpu_names, *names[first_gpu:]]):
         if name in checked:
             values = {"device_id": str(device), **checked[name]}
+            values = streams.with_the_default_shared(values, release)
             providers[name] = options.for_release(name, values, release)
         else:
             providers[name] = {str(key): str(value) for key, value in given.providers[name]}
-    return SessionRequest(device, providers)
+    all_items = [item for name in gpu_names for item in items[name]]
+    given_streams = [value for key, value in all_items if options.todays_name(key) == STREAM]
+    return SessionRequest(device, providers, tuple(given_streams))
 
 
 def _as_pairs(providers: object) -> list[tuple[str, object]]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Callable, TypeVar
+from typing import TYPE_CHECKING, Callable, Mapping, TypeVar
 
 from ortboot._facts.providers import CPU, CUDA, OPTIONS, TENSORRT
-from ortboot._facts.releases import FIRST_WITH_ENABLE_FALLBACK
+from ortboot._facts.releases import FIRST_TO_WARN_OF_DEVICE_ID, FIRST_WITH_ENABLE_FALLBACK
 from ortboot._log import log
 from ortboot._machine.ort_install import release_of
 from ortboot._ort import failures, options
+from ortboot._ort.providers import has_cuda_as_a_plugin
 from ortboot._problem import Failure, Problem, bad_option
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ T = TypeVar("T")
 RETRY_DELAYS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # seconds
 # ONNX Runtime sets this from user_compute_stream, whatever it was given.
 DERIVED_OPTIONS = ("has_user_compute_stream",)
+FORBID_THE_CPU = "session.disable_cpu_ep_fallback"
 
 
 def construct(
@@ -38,7 +40,7 @@ def configure(ort: Ort, session: Session, call: Callable[..., None], providers: 
     """Run a constructor or set_providers with no second try on the CPU, and check the result."""
     # Parallel lists of strings are the one form that every release takes.
     names = _in_this_build(ort, providers)
-    values = [dict(providers[name]) for name in names]
+    values = [_without_needless_device(ort, name, providers[name]) for name in names]
     keywords = {}
     if release_of(ort.__version__) >= FIRST_WITH_ENABLE_FALLBACK:
         keywords["enable_fallback"] = False
@@ -78,6 +80,15 @@ def plain_options(ort: Ort, like: SessionOptions | None) -> SessionOptions:
     return options
 
 
+def config_entry(options: SessionOptions | None, key: str) -> str | None:
+    try:
+        return options.get_session_config_entry(key) if options else None
+    except RuntimeError as cause:  # which is how it says that there is none
+        if not failures.is_its_own(cause):
+            raise
+        return None
+
+
 def require_provider(session: Session, provider: str, device_id: int | None) -> int:
     """Returns the GPU that the session is on."""
     active = list(session.get_providers())
@@ -105,6 +116,16 @@ def _in_this_build(ort: Ort, providers: Providers) -> list[str]:
         else:
             raise bad_option(f"There is no provider {name!r}.{options.suggestion(name, offered)}")
     return names
+
+
+def _without_needless_device(ort: Ort, provider: str, given: Mapping[str, str]) -> dict[str, str]:
+    """GPU 0 is the default, and naming it has ONNX Runtime warn that no plugin offers it."""
+    values = dict(given)
+    would_warn = provider == CUDA and release_of(ort.__version__) >= FIRST_TO_WARN_OF_DEVICE_ID
+    # A plugin's default is the first GPU that it lists, which need not be CUDA's first.
+    if would_warn and values["device_id"] == "0" and not has_cuda_as_a_plugin(ort):
+        del values["device_id"]
+    return values
 
 
 def _verify(session: Session, providers: Providers) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Callable, Mapping
 
-from ortboot._facts.providers import CPU, CUDA
+from ortboot._facts.providers import CPU, CUDA, SEARCH
 from ortboot._facts.releases import FIRST_TO_REFUSE_CPU_NODES
 from ortboot._log import log
 from ortboot._machine.host import read_text
@@ -29,8 +29,8 @@ FAILED = Problem("smoke-failed", "The smoke model failed.")
 
 def run_on_gpu(ort: Ort, device_id: int, conv: bool, like: SessionOptions | None) -> None:
     """`like` is the user's SessionOptions."""
-    # The default search times kernels in a captured stream, which other threads can trip over.
-    cudnn = {"cudnn_conv_algo_search": "HEURISTIC"} if conv else {"enable_cudnn": "0"}
+    # The exhaustive search captures a stream, which other threads can trip over.
+    cudnn = {SEARCH: "HEURISTIC"} if conv else {"enable_cudnn": "0"}
     providers = {CUDA: {"device_id": str(device_id), **cudnn}}
     if release_of(ort.__version__) >= FIRST_TO_REFUSE_CPU_NODES:
         infer = _infer_with_the_cpu_forbidden
@@ -83,7 +83,7 @@ def _infer(
 def _infer_with_the_cpu_forbidden(
     ort: Ort, model: bytes, options: SessionOptions, providers: Providers, inputs: Inputs
 ) -> ndarray:
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_session_config_entry(sessions.FORBID_THE_CPU, "1")
     return _infer(ort, model, options, providers, inputs)
 
 

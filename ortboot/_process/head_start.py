@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import functools
 import sys
+import time
 
 from ortboot._cuda.primer import Primer, is_worth_priming
-from ortboot._machine import limits, modules
+from ortboot._machine import limits
 from ortboot._machine.target import this_python
+from ortboot._ort import providers
 from ortboot._plan.resolution import LibraryRequest, Resolution
 from ortboot._problem import Failure
 from ortboot._process import libraries
 from ortboot._process.jobs import Job, time_limit
 from ortboot._process.state import Process
 
+# NumPy 2 or 1 imports this once its core, with its BLAS, has been loaded.
+AFTER_NUMPYS_CORE = ("numpy._core.numeric", "numpy.core.numeric")
+PATIENCE_WITH_NUMPY, BETWEEN_LOOKS = 0.2, 0.005  # seconds
 
-def start(process: Process, request: LibraryRequest, device_id: int) -> Resolution:
+
+def start(
+    process: Process, request: LibraryRequest, device_id: int, *, numpy_is_next: bool
+) -> Resolution:
     """Choose the libraries and, if nothing is wrong with them, start the background jobs."""
     with process.lock:
         resolution = libraries.loaded_or_resolved(process, request)
@@ -27,13 +35,13 @@ def start(process: Process, request: LibraryRequest, device_id: int) -> Resoluti
 
         driver, driver_job, gpu_is_idle = process.driver, None, False
         if _driver_is_worth_starting(process, resolution):
-            # With ONNX Runtime imported or CUDA in use, priming could upset others' work.
-            gpu_is_idle = not modules.imported_version("onnxruntime") and not driver.is_in_use()
+            gpu_is_idle = not driver.is_in_use()  # or else priming could upset others' work
             driver_job = process.driver_jobs.start(
                 _job_name(device_id), lambda: driver.start_early(device_id)
             )
         if request not in process.loaded:
-            libraries.load_in_background(process, resolution)
+            wait = _let_numpy_go_first if numpy_is_next else None
+            libraries.load_in_background(process, resolution, wait)
         if driver_job and gpu_is_idle:
             _start_primers(process, resolution, device_id, driver_job)
         return resolution
@@ -41,7 +49,7 @@ def start(process: Process, request: LibraryRequest, device_id: int) -> Resoluti
 
 def warm_up(process: Process, device_id: int) -> None:
     time_limit()  # a bad one is reported now, not by whoever waits for the jobs
-    start(process, LibraryRequest(), device_id)
+    start(process, LibraryRequest(), device_id, numpy_is_next=False)
     # Whoever creates a session from now on must find every library, not half of them.
     if "onnxruntime" in sys.modules or limits.memory_limits():
         libraries.preload(process, LibraryRequest(), despite_problems=True)
@@ -49,8 +57,25 @@ def warm_up(process: Process, device_id: int) -> None:
         sys.meta_path.insert(0, _ImportGate(process))
 
 
+def load_beside_numpy(process: Process, request: LibraryRequest) -> None:
+    """For a caller that is about to import ONNX Runtime, but must leave the GPU alone."""
+    with process.lock:
+        resolution = libraries.loaded_or_resolved(process, request)
+        if resolution.problems or request in process.loaded or limits.memory_limits():
+            return
+        libraries.load_in_background(process, resolution, _let_numpy_go_first)
+    providers.import_numpy()
+
+
 def wait_for_driver(process: Process, device_id: int) -> None:
     process.driver_jobs.wait(_job_name(device_id))
+
+
+def _let_numpy_go_first() -> None:
+    """The system loads one library at a time, and NumPy's would queue behind each of ours."""
+    deadline = time.monotonic() + PATIENCE_WITH_NUMPY
+    while time.monotonic() < deadline and not any(map(sys.modules.get, AFTER_NUMPYS_CORE)):
+        time.sleep(BETWEEN_LOOKS)
 
 
 def _job_name(device_id: int) -> str:

@@ -162,6 +162,9 @@ class DriverJobs:
                 if job.error is not None:
                     log(f"the background job {job.name!r} failed: {job.error}")
 
+    def is_busy(self) -> bool:
+        return any(job.is_running() for job in list(self.jobs))
+
     def is_starting(self) -> bool:
         return any(job.name in self._starts and job.is_running() for job in list(self.jobs))
 

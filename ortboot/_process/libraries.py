@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Callable
 
 from ortboot._cuda import loading
 from ortboot._log import log, warn
@@ -78,12 +79,18 @@ def load_for_import(process: Process, request: LibraryRequest) -> Resolution:
         return _load_files(process, resolution._replace(files=files))
 
 
-def load_in_background(process: Process, resolution: Resolution) -> None:
-    """Hold `process.lock` from `loaded_or_resolved` until this has returned.
+def load_in_background(
+    process: Process, resolution: Resolution, wait: Callable[[], None] | None = None
+) -> None:
+    """Hold `process.lock` from `loaded_or_resolved` until this has returned."""
 
-    The job must import nothing, as an import may be waiting for it: have `process.driver` made.
-    """
-    process.background_load = Job("libraries", lambda: _load_files(process, resolution)).start()
+    def wait_and_load() -> Resolution:
+        if wait:
+            wait()
+        return _load_files(process, resolution)
+
+    _ = process.driver  # made now, as the job must not import: an import may be waiting for it
+    process.background_load = Job("libraries", wait_and_load).start()
 
 
 def wait_for_background_load(process: Process) -> Resolution | None:

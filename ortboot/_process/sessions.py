@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Callable, Iterable, NoReturn, TypeVar
 
 from ortboot._facts.providers import CPU
 from ortboot._log import log, warn
-from ortboot._ort import blame, failures, providers
+from ortboot._ort import assignment, blame, failures, providers, streams
 from ortboot._ort import sessions as ort_sessions
 from ortboot._plan.resolution import LibraryRequest, Resolution
 from ortboot._problem import Failure, Problem, is_waived, waiver_note
@@ -19,6 +19,7 @@ from ortboot._process.state import Process
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, Session, SessionOptions
+    from ortboot._ort.request import SessionRequest
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ def on_gpu(
     assert exam.ort is not None
     ort, session = exam.ort, None
     try:
-        # Building comes before the smoke model, because only it can overlap with the primers.
+        # Building comes before the smoke model, which would only queue behind the primers.
         try:
             session = build(process, ort, model, sess_options, lambda: construct(ort), on_gpu=True)
         except Failure:
@@ -51,6 +52,22 @@ def on_gpu(
     except Failure as failure:
         session = None  # or the error's traceback would keep it, and its memory on the GPU
         _raise_in_context(failure, exam)
+
+
+def recording(
+    process: Process, ort: Ort, sess_options: SessionOptions | None
+) -> SessionOptions | None:
+    """The options for a session that is to be passed to `hand_over`."""
+    with process.lock:  # threads may share them, and ONNX Runtime reads them without the GIL
+        return assignment.recording(ort, sess_options)
+
+
+def hand_over(session: Session, request: SessionRequest, model: str | bytes) -> None:
+    """The last steps for a session that has passed every check."""
+    streams.keep_alive(session, request.streams)
+    warning = assignment.slow_model_warning(session, model)
+    if warning:
+        warn(warning)
 
 
 def on_cpu(
@@ -81,6 +98,7 @@ def import_for_the_cpu(process: Process, request: LibraryRequest) -> Ort:
 
 def import_for_any_session(process: Process) -> tuple[Ort, Resolution]:
     """Loads whatever can be loaded, and leaves the GPU alone."""
+    head_start.load_beside_numpy(process, LibraryRequest())
     loaded = libraries.preload(process, LibraryRequest(), despite_problems=True)
     return providers.import_ort(loaded), loaded
 
@@ -119,7 +137,7 @@ def _begin(
     process: Process, request: LibraryRequest, device_id: int, sess_options: SessionOptions | None
 ) -> Examination:
     """The head start, and every check but the smoke model."""
-    resolution = head_start.start(process, request, device_id)
+    resolution = head_start.start(process, request, device_id, numpy_is_next=True)
     exam = Examination(process, resolution, device_id, sess_options)
     try:
         # A server written in C may fork without telling Python, so the driver is asked too.
@@ -138,9 +156,14 @@ def _begin(
 
 
 def _finish(exam: Examination, smoke: bool) -> None:
-    exam.process.settle()
+    process = exam.process
     if smoke and not exam.device.has_passed(conv=exam.resolution.request.cudnn, here=True):
-        undisturbed(exam.process, lambda: _require(exam, [checks.SMOKE_MODEL]))
+        # Primers that are still at work are no danger, as neither side captures a stream. Any
+        # that have ended give their memory back first.
+        if not process.driver_jobs.is_busy():
+            process.settle()
+        undisturbed(process, lambda: _require(exam, [checks.SMOKE_MODEL]))
+    process.settle()
 
 
 def _let_go_of_sessions(exception: BaseException) -> None:

@@ -19,7 +19,8 @@ def test_reaches_subclasses_earlier_imports_and_set_providers(working):
         second.set_providers(["{CUDA}"], [{{"device_id": 1}}])
         tell([session.get_provider_options()["{CUDA}"] for session in (first, second)])
     """)
-    assert options == [{"device_id": "0", "gpu_mem_limit": "1024"}, {"device_id": "1"}]
+    given = [(each["device_id"], each.get("gpu_mem_limit")) for each in options]
+    assert given == [("0", "1024"), ("1", None)]
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,17 @@ REQUESTS = "sys.modules['onnxruntime.capi._pybind_state'].requests"
 
 
 def test_session_is_plain_and_has_a_context_on_its_device_only(working):
-    assert working.run("""
+    assert (
+        working.run("""
         import pathlib
         session = ortboot.create_session(pathlib.Path("model.onnx"), 1)
         import onnxruntime
         assert type(session) is onnxruntime.InferenceSession
         assert session._model_path == "model.onnx"
-        tell(session.get_provider_options()["CUDAExecutionProvider"])
-    """) == {"device_id": "1"}
+        tell(session.get_provider_options()["CUDAExecutionProvider"]["device_id"])
+    """)
+        == "1"
+    )
     assert working.contexts() == [1]
 
 
@@ -27,7 +30,7 @@ def test_smoke_model_runs_once_per_device_and_without_the_users_options(working)
             ortboot.create_session("model.onnx", device, provider_options={{"use_tf32": False}})
         tell([request["{CUDA}"] for request in {REQUESTS}])
     """)
-    seen = [(request["device_id"], "use_tf32" in request) for request in requests]
+    seen = [(request.get("device_id", "0"), "use_tf32" in request) for request in requests]
     assert seen == [("0", True), ("0", False), ("0", True), ("1", True), ("1", False)]
 
 
@@ -101,13 +104,13 @@ def test_session_options_are_used(working):
 
 def test_tensorrt_goes_first_on_the_same_device_or_raises(working):
     working.add_tensorrt_provider()
-    options = {"trt_fp16_enable": 1}
+    options = {"trt_fp16_enable": 1, "cudnn_conv_algo_search": "heuristic"}
     call = f"ortboot.create_session('model.onnx', 1, tensorrt=True, provider_options={options})"
     assert working.error(call)["code"] == "library-missing"
     working.add_tensorrt()
     assert list(working.run(f"tell({call}.get_provider_options())").items()) == [
         (TENSORRT, {"device_id": "1", "trt_fp16_enable": "True"}),
-        (CUDA, {"device_id": "1"}),
+        (CUDA, {"device_id": "1", "cudnn_conv_algo_search": "HEURISTIC"}),
         (CPU, {}),
     ]
     assert working.error(call, FAKE_ORT="drop-tensorrt")["code"] == "cpu-fallback"

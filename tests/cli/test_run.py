@@ -12,7 +12,7 @@ import json, multiprocessing, sys
 def provider():
     from onnxruntime import InferenceSession
     session = InferenceSession("model.onnx", providers=["{CUDA}"])
-    return session.get_provider_options().get("{CUDA}")
+    return session.get_provider_options().get("{CUDA}", {{}}).get("device_id")
 
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -25,12 +25,7 @@ def test_run_reaches_the_program_and_its_workers(working, how):
     working.write(working.home / "program.py", PROGRAM)
     arguments = ["--device", "x y", "-m", "--", "-h"]
     assert told(working.command(working.python, *how, *arguments)) == [arguments, None, None]
-    on_gpu = {"device_id": "1"}
-    assert told(working.cli("run", "--device", "1", *how, *arguments)) == [
-        arguments,
-        on_gpu,
-        on_gpu,
-    ]
+    assert told(working.cli("run", "--device", "1", *how, *arguments)) == [arguments, "1", "1"]
 
 
 @pytest.mark.parametrize(

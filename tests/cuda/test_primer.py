@@ -71,12 +71,39 @@ def test_failure_is_logged_frees_what_was_taken_and_stops_nothing(logging_librar
     assert calls(logging_libraries, "cublasDestroy") == [("cublasDestroy_v2", FOREGROUND)]
 
 
-@pytest.mark.parametrize(
-    "before", ["import onnxruntime", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"]
-)
-def test_not_where_others_may_be_using_the_gpu(logging_libraries, before):
+def test_not_where_others_may_be_using_the_gpu(logging_libraries):
+    before = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
     assert "TOLD null" in create_session(logging_libraries, before).stdout
     assert calls(logging_libraries, "cublas", "cudnn", "capture-mode") == []
+
+
+@pytest.mark.parametrize("before", ["import onnxruntime", "ortboot.patch()"])
+def test_also_once_onnx_runtime_is_imported(logging_libraries, before):
+    create_session(logging_libraries, before)
+    assert calls(logging_libraries, "cublasSgemm") == [("cublasSgemm_v2", BACKGROUND)]
+
+
+@pytest.mark.parametrize(
+    "before, milliseconds, freed",
+    [
+        ("ortboot.warm_up(); state.current().driver_jobs.wait()", 0, True),
+        ("import onnxruntime", 300, False),
+    ],
+    ids=["ended", "still at work"],
+)
+def test_smoke_model_follows_primers_that_have_ended_and_waits_for_no_other(
+    logging_libraries, before, milliseconds, freed
+):
+    code = f"""
+        from ortboot._ort import smoke
+        from ortboot._process import state
+        {before}
+        run, held = smoke.run_on_gpu, []
+        smoke.run_on_gpu = lambda *given: held.extend(state.current().primers) or run(*given)
+        ortboot.create_session("model.onnx")
+        tell([not held, state.current().primers])
+    """
+    assert logging_libraries.run(code, FAKE_FIRST_USE_MS=milliseconds) == [freed, []]
 
 
 def test_cudnn_of_mixed_releases_is_never_called(logging_libraries):

@@ -30,6 +30,12 @@ def gpu(real_gpu, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def resnet(real_gpu):
+def exported(real_gpu):
+    """Gives the path of one of the benchmark's models."""
     pytest.importorskip("torchvision")
-    return workloads.export("resnet50", machine.REPO / "build" / "models")
+    return lambda name: workloads.export(name, machine.REPO / "build" / "models")
+
+
+@pytest.fixture(scope="session")
+def resnet(exported):
+    return exported("resnet50")

@@ -262,12 +262,24 @@ from concurrent.futures import ThreadPoolExecutor
 sessions = list(ThreadPoolExecutor(8).map(lambda _: {SESSION}, range(8)))
 tell(list(map(use, sessions)))
 """,
-    # With the default search, a first run is not safe beside creation; see docs/recipes.md.
-    "eight threads that also run": """
+    "eight threads that also run and drop their sessions": f"""
 from concurrent.futures import ThreadPoolExecutor
-options = {"cudnn_conv_algo_search": "heuristic"}
-def work(_): return use(ortboot.create_session("model.onnx", provider_options=options))
-tell(list(ThreadPoolExecutor(8).map(work, range(8))))
+def work(_): return [use({SESSION}) for _ in range(6)]
+tell(sum(ThreadPoolExecutor(8).map(work, range(8)), []))
+""",
+    "ONNX Runtime imported first": f"import onnxruntime; tell([use({SESSION})])",
+    "patch": """
+ortboot.patch()
+import onnxruntime
+tell([use(onnxruntime.InferenceSession("model.onnx"))])
+""",
+    "someone else's session beside ours": f"""
+ortboot.preload()
+import onnxruntime
+from concurrent.futures import ThreadPoolExecutor
+ours = ThreadPoolExecutor().submit(lambda: use({SESSION}))
+options = ortboot.providers(cudnn_conv_algo_search="heuristic")
+tell([use(onnxruntime.InferenceSession("model.onnx", providers=options)), ours.result()])
 """,
     "someone else's session during warm_up": f"""
 ortboot.warm_up()

@@ -2,37 +2,16 @@
 
 import pytest
 from onnx import helper
-from support import machine, models, smoke_models, stub_cuda
+from support import models, smoke_models
 
 pytestmark = pytest.mark.provider
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 SESSION = "ortboot.create_session('model.onnx')"
-# Each release and its CUDA. In 1.15 only a profile tells where nodes ran, in 1.20 the constructor
-# cannot be told not to retry, and 1.32 opens cuDNN late.
-RELEASES = {"1.15.1": 11, "1.20.2": 12, "1.23.2": 12, "1.32.0": 13}
 FALL_BACK = """
     with warnings.catch_warnings(record=True) as caught:
         session = ortboot.create_session("model.onnx", fallback="cpu")
     tell([session.get_providers(), str(caught[-1].message.cause)])
 """
-
-
-@pytest.fixture(scope="module", params=RELEASES)
-def release(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def installed(release, linux_with_gcc):
-    if not machine.uv():
-        pytest.skip("needs uv")
-    with machine.workspace() as home:
-        yield stub_cuda.install(home, release, RELEASES[release])
-
-
-@pytest.fixture
-def provider(installed, tmp_path):
-    return stub_cuda.use(installed, tmp_path)
 
 
 def test_options_arrive_on_the_device(provider):
@@ -145,7 +124,8 @@ def test_failure_is_recognised(provider, validate, env, code, words):
 
 @pytest.mark.parametrize("status, code", [(36, "driver-too-old"), (801, "smoke-failed")])
 def test_failure_that_is_worded_as_a_bad_option_can_fall_back(provider, status, code):
-    providers, cause = provider.run(FALL_BACK, STUB_FAIL=f"cudaGetDeviceCount {status}")
+    on_gpu_1 = FALL_BACK.replace("fallback=", "device_id=1, fallback=")  # 0 is not passed on
+    providers, cause = provider.run(on_gpu_1, STUB_FAIL=f"cudaGetDeviceCount {status}")
     assert providers == [CPU] and cause.startswith(f"[{code}]")
     assert 'Failed to parse provider option "device_id"' in cause
 

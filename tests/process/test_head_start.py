@@ -109,3 +109,33 @@ def test_without_threads_the_jobs_run_in_the_caller(working):
     """)
         == CUDA
     )
+
+
+@pytest.mark.parametrize("call", ["create_session('model.onnx')", "patch()"])
+def test_libraries_load_beside_numpys_import_but_after_its_core(working, call):
+    """NumPy's import is held up in two places, to see what has been loaded by then."""
+    assert working.run(f"""
+        import time
+        from ortboot._process import head_start, libraries, state
+        head_start.PATIENCE_WITH_NUMPY, seen = 600, []
+        class Spy:
+            def find_spec(self, name, path=None, target=None):
+                if name == "numpy":
+                    time.sleep(0.3)
+                if name == "numpy.linalg":
+                    libraries.wait_for_background_load(state.current())
+                if name in ("numpy", "numpy.linalg"):
+                    seen.append(any("libcudnn" in path for path in mapped()))
+        sys.meta_path.insert(0, Spy())
+        ortboot.{call}
+        tell(seen[-2:])
+    """) == [False, True]
+
+
+def test_warm_up_does_not_wait_for_numpy(working):
+    assert working.run("""
+        from ortboot._process import head_start
+        head_start.PATIENCE_WITH_NUMPY = 600
+        ortboot.warm_up()
+        tell([bool(ortboot.preload().libraries), "numpy" in sys.modules])
+    """) == [True, False]

@@ -31,8 +31,8 @@ def test_lock_that_another_thread_held(working, lock):
 def test_libraries_and_the_patch_are_kept(working):
     before = "plan = ortboot.preload(); ortboot.patch(1); import onnxruntime"
     options = "onnxruntime.InferenceSession('model.onnx').get_provider_options()"
-    after = f"[ortboot.preload() is plan, {options}['CUDAExecutionProvider']]"
-    assert in_a_fork(working, before, after) == [True, {"device_id": "1"}]
+    after = f"[ortboot.preload() is plan, {options}['CUDAExecutionProvider']['device_id']]"
+    assert in_a_fork(working, before, after) == [True, "1"]
 
 
 def test_what_a_child_process_proved_is_kept(working):

@@ -14,8 +14,8 @@ def build(nodes, inputs, outputs, weights=None, ir_version=7, opset=13):
     return helper.make_model(graph, ir_version=ir_version, opset_imports=opsets)
 
 
-def absolute():
-    return build([helper.make_node("Abs", ["x"], ["y"])], {"x": (1, 64)}, {"y": (1, 64)})
+def absolute(rows=1):
+    return build([helper.make_node("Abs", ["x"], ["y"])], {"x": (rows, 64)}, {"y": (rows, 64)})
 
 
 def matmul(**versions):
@@ -41,3 +41,35 @@ def in_training_mode():
     outputs = {"y": (4, 2, 3, 3), "new_mean": (2,), "new_variance": (2,)}
     node = helper.make_node("BatchNormalization", ["x", *weights], [*outputs], training_mode=1)
     return build([node], {"x": (4, 2, 3, 3)}, outputs, weights, ir_version=8, opset=15)
+
+
+def pooling(opset, width=64):
+    """Two convolutions with a MaxPool between them. CUDA has no MaxPool at opset 22."""
+    random = numpy.random.default_rng(0)
+    weights = {"w": random.random((32, 32, 3, 3), "float32") / 100}
+    nodes = [
+        helper.make_node("Conv", ["x", "w"], ["a"], pads=[1] * 4),
+        helper.make_node("MaxPool", ["a"], ["b"], kernel_shape=[2, 2], strides=[2, 2]),
+        helper.make_node("Conv", ["b", "w"], ["y"], pads=[1] * 4),
+    ]
+    return build(nodes, {"x": (1, 32, 64, width)}, {"y": None}, weights, ir_version=9, opset=opset)
+
+
+def with_shape_arithmetic():
+    """It doubles the number of rows, which ONNX Runtime prefers to work out on the CPU."""
+    numbers = {"first": [0], "two": [2], "rest": [-1]}
+    nodes = [
+        helper.make_node("Abs", ["x"], ["a"]),
+        helper.make_node("Shape", ["a"], ["shape"]),
+        helper.make_node("Gather", ["shape", "first"], ["rows"]),
+        helper.make_node("Mul", ["rows", "two"], ["doubled"]),
+        helper.make_node("Concat", ["doubled", "rest"], ["new_shape"], axis=0),
+        helper.make_node("Reshape", ["a", "new_shape"], ["y"]),
+    ]
+    weights = {name: numpy.array(values, "int64") for name, values in numbers.items()}
+    return build(nodes, {"x": ("rows", 64)}, {"y": None}, weights)
+
+
+def save(model, machine, name="model.onnx"):
+    (machine.home / name).write_bytes(model.SerializeToString())
+    return name

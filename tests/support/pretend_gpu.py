@@ -9,6 +9,7 @@ import ctypes as _ctypes
 import os as _os
 import sys as _sys
 import time as _time
+from types import SimpleNamespace as _Namespace
 
 from . import onnxruntime_pybind11_state as _real
 from .onnxruntime_pybind11_state import *  # noqa: F403
@@ -89,15 +90,31 @@ class InferenceSession:
     def get_provider_options(self):
         return {**self._gpu, "CPUExecutionProvider": {}}
 
-    def run(self, *arguments):
+    def get_provider_graph_assignment_info(self):
+        parts = self._cpu.get_provider_graph_assignment_info()
+        name = self.get_providers()[-1 if _fault() == "assigned-to-cpu" else 0]
+        return [_Namespace(ep_name=name, get_nodes=part.get_nodes) for part in parts]
+
+    def _fault_in_run(self):
+        """FAKE_RUN="cpu:slow gpu:wrong use_tf32=0:" spares the smoke model. The last counts."""
         fault = _fault() if self._gpu else ""
+        options = self._gpu.get("CUDAExecutionProvider", {}).items()
+        marks = ["gpu" if self._gpu else "cpu", *(f"{name}={value}" for name, value in options)]
+        for entry in _os.environ.get("FAKE_RUN", "").split():
+            mark, _, its_fault = entry.partition(":")
+            if mark in marks and self._cpu.model_meta.graph_name != "ortboot-smoke":
+                fault = its_fault
+        return fault
+
+    def run(self, *arguments):
+        fault = self._fault_in_run()
         if fault == "abort":
             print("Could not load library libcudnn_cnn_infer.so.8", file=_sys.stderr, flush=True)
             _os.abort()
         if fault == "killed":
             _os.kill(_os.getpid(), 9)
         running.append(self)
-        _time.sleep({"hang": 600, "capture": 0.2}.get(fault, 0))
+        _time.sleep({"hang": 600, "capture": 0.2, "slow": 0.05}.get(fault, 0))
         running.pop()
         factor = {"wrong": 1.1, "nan": float("nan")}.get(fault, 1)
         return [output * factor for output in self._cpu.run(*arguments)]

@@ -6,12 +6,13 @@ The provider's option parser, its placement of nodes and its error messages are 
 import re
 from pathlib import Path
 
-from elftools.elf.elffile import ELFFile
-
 from . import machine, native
 from .process import Environment
 from .stacks import Stack
 
+# Each release and its CUDA. In 1.15 only a profile tells where nodes ran, in 1.20 the constructor
+# cannot be told not to retry, and 1.32 opens cuDNN late.
+RELEASES = {"1.15.1": 11, "1.20.2": 12, "1.23.2": 12, "1.32.0": 13}
 SOURCE = Path(__file__).with_name("stub_cuda.c").read_text()
 WRITTEN_OUT = set(re.findall(r"^\w[\w *]*?(\w+)\(", SOURCE, re.M))
 # How the names of each library's functions start. The longest match counts.
@@ -29,7 +30,7 @@ PREFIXES = {
 def install(home, release, cuda):
     """Make an environment for one release. It is not to be changed, so tests can share it."""
     numpy = "numpy<2" if cuda < 12 else "numpy"
-    stack = Stack(home, f"onnxruntime-gpu=={release}", numpy).add_driver()
+    stack = Stack(home, f"onnxruntime-gpu=={release}", numpy, "onnx").add_driver()
     functions = _functions(stack.site / "onnxruntime/capi/libonnxruntime_providers_cuda.so")
     folder = stack.site / "nvidia/stub/lib"
     native.cudnn(folder, cuda)
@@ -61,6 +62,8 @@ def use(stack, home):
 
 def _functions(provider):
     """What the provider links, and what it names to look up later."""
+    from elftools.elf.elffile import ELFFile  # which the GPU tests can do without
+
     with open(provider, "rb") as file:
         elf = ELFFile(file)
         symbols = elf.get_section_by_name(".dynsym").iter_symbols()
