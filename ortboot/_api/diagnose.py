@@ -2,38 +2,59 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._doctor.examine import Question
 from ortboot._doctor.findings import Findings
 from ortboot._doctor.gather import gather
 from ortboot._doctor.report import Report
+from ortboot._machine.ort_install import installed_release
+from ortboot._ort import defaults
+from ortboot._ort import request as requests
 from ortboot._ort.model import as_source
 from ortboot._ort.options import device_number
+from ortboot._plan.resolution import LibraryRequest
 from ortboot._problem import root_cause_first
 from ortboot._process import child, state
+from ortboot._process.interrupts import undisturbed
+
+if TYPE_CHECKING:
+    from ortboot._plan.resolution import Paths
 
 
-def diagnose(model: Any = None, device_id: int = 0) -> Report:
-    """Check the installation, the driver, the GPU and, if given, where a model's nodes run.
+def diagnose(
+    model: Any = None, device_id: int = 0, *, provider_options: Any = None, search_paths: Paths = ()
+) -> Report:
+    """Check the installation, the driver, the GPU and, if given, where a model's nodes run and why.
 
     Whatever can crash or hang is run in a child process, so this one stays safe to fork.
     """
-    return report_of(find(model, device_id))
+    asked = question(model, device_id, provider_options, search_paths)
+    return report_of(asked, find(asked))
 
 
-def find(
-    model: object, device_id: object, *, try_cpu: bool = False, tick: child.Tick | None = None
-) -> Findings:
+def question(
+    model: object, device_id: object, provider_options: object = None, search_paths: Paths = ()
+) -> Question:
     with ExplainFailures():
-        process, device = state.current(), device_number(device_id)
+        release = undisturbed(state.current(), installed_release)
+        device = device_number(device_id) or None  # the default gives way to one in the options
         source = None if model is None else as_source(model)
-        return gather(process, Question(device, source), try_cpu, tick)
+        given = requests.collect(None, provider_options)
+        request = requests.build(given, device, tensorrt=False, release=release)
+        request = defaults.added_to(request, release, sess_options=None).without_addresses()
+        wanted = LibraryRequest.from_arguments(search_paths, request.cudnn, request.tensorrt)
+        return Question(request.device_id, source, request.providers, wanted)
 
 
-def report_of(findings: Findings) -> Report:
-    with ExplainFailures():
+def find(asked: Question, *, try_cpu: bool = False, tick: child.Tick | None = None) -> Findings:
+    with ExplainFailures(asked.libraries):
+        return gather(state.current(), asked, try_cpu, tick)
+
+
+def report_of(asked: Question, findings: Findings) -> Report:
+    with ExplainFailures(asked.libraries):
         problems = [problem._replace(referral="") for problem in findings.problems]
-        errors = errors_for(root_cause_first(problems), target=findings.target)
+        errors = errors_for(root_cause_first(problems), asked.libraries, findings.target)
         return Report(**vars(findings.facts), problems=errors)

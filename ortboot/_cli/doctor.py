@@ -17,26 +17,37 @@ FIRST_SIGNS_OF_LIFE, THEN_EVERY = (3, 10), 30  # seconds
 
 
 def set_up(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="also show where this model's nodes run")
+    parser.add_argument("model", nargs="?", help="also show where its nodes run, and why")
     parser.add_argument(
         "--device", type=common.device, default=0, metavar="N", help="the GPU to check"
     )
     parser.add_argument("--json", action="store_true", help="print only JSON")
-    parser.add_argument("--fallback", choices=["cpu"], help="succeed if at least the CPU works")
+    demands = parser.add_mutually_exclusive_group()
+    demands.add_argument("--fallback", choices=["cpu"], help="succeed if at least the CPU works")
+    demands.add_argument(
+        "--strict", action="store_true", help="fail if a costly node of the model is on the CPU"
+    )
     parser.add_argument("-v", "--verbose", action="store_true", help="show where it looked")
-    parser.set_defaults(command=main)
+    parser.set_defaults(command=main, fail=parser.error)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ortboot._api.diagnose import find, report_of  # slow, and `ortboot run` should be quick
+    from ortboot._api import diagnose  # slow, and `ortboot run` should be quick
 
-    try_cpu = arguments.fallback == "cpu"
-    findings = find(arguments.model, arguments.device, try_cpu=try_cpu, tick=_SignsOfLife().tick)
-    report = report_of(findings)
+    if arguments.strict and arguments.model is None:
+        arguments.fail("--strict needs a model")
+    asked, try_cpu = (
+        diagnose.question(arguments.model, arguments.device),
+        arguments.fallback == "cpu",
+    )
+    findings = diagnose.find(asked, try_cpu=try_cpu, tick=_SignsOfLife().tick)
+    report = diagnose.report_of(asked, findings)
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2), flush=True)
     else:
         print(text.render(report, arguments.verbose, _takes_colour(sys.stdout)), flush=True)
+    if arguments.strict and report.costly_operators:
+        return common.PROBLEM
     return common.SUCCESS if report.ok or findings.works_on_the_cpu else common.PROBLEM
 
 

@@ -7,9 +7,10 @@ import functools
 import os
 import platform
 import sys
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple
 
 from ortboot._cuda.versions import version_of
+from ortboot._doctor import model as models
 from ortboot._doctor.findings import (
     DriverFacts,
     Facts,
@@ -21,7 +22,7 @@ from ortboot._doctor.findings import (
     RejectedCopy,
     SearchedFolder,
 )
-from ortboot._facts.providers import CPU, CUDA
+from ortboot._facts.providers import CPU
 from ortboot._machine.loader_path import driver_release
 from ortboot._ort import placement, smoke
 from ortboot._plan.resolution import LibraryRequest, Resolution
@@ -30,11 +31,15 @@ from ortboot._problem import Failure, Problem, is_waived, waiver_note
 from ortboot._process import causes, checks, child, libraries, sessions, state
 from ortboot._process.checks import Check, Examination
 
+if TYPE_CHECKING:
+    from ortboot._ort.protocols import Providers
+
 
 class Question(NamedTuple):
     device_id: int
     model: str | bytes | None
-    search_paths: tuple[str, ...] = ()
+    providers: Providers  # for the model's session
+    libraries: LibraryRequest
 
 
 def nothing_yet(question: Question) -> Findings:
@@ -49,14 +54,14 @@ def examine(question: Question, send: child.Send[Findings]) -> Findings:
         process.settle()
     except Failure as hang:
         return nothing_yet(question)._replace(problems=(hang.problem,))
-    resolution = libraries.resolve(process, LibraryRequest(question.search_paths))
+    resolution = libraries.resolve(process, question.libraries)
     return _Doctor(Examination(process, resolution, question.device_id), question, send).run()
 
 
 def examine_the_cpu(question: Question, send: child.Send[Findings]) -> Findings:
     """Do what `fallback="cpu"` would."""
     findings, process = nothing_yet(question), state.current()
-    request = LibraryRequest(question.search_paths)
+    request = question.libraries
     try:
         send(checks.IMPORT.doing, findings)
         ort = sessions.import_for_the_cpu(process, request)
@@ -155,12 +160,20 @@ class _Doctor:
         ort, model = self._exam.ort, self._question.model
         if ort is None or model is None:
             return
-        on_gpu = self._facts.smoke == "gpu"
-        providers = {CUDA: {"device_id": str(self._exam.device_id)}} if on_gpu else {CPU: {}}
-        measure = functools.partial(placement.measure, ort, model, providers)
-        nodes = sessions.build(self._exam.process, ort, model, None, measure, on_gpu=on_gpu)
-        if on_gpu:
-            self._note(placement=nodes)
+        process, on_gpu = self._exam.process, self._facts.smoke == "gpu"
+        providers = self._question.providers if on_gpu else {CPU: {}}
+        load = functools.partial(placement.load, ort, model, providers)
+        loaded = sessions.build(process, ort, model, None, load, on_gpu=on_gpu)
+        if not on_gpu:
+            return
+        self._note(placement=placement.summarise(loaded.placed))
+
+        self._send("finding out why nodes are on the CPU", self._findings())
+        device = self._exam.device_id
+        explain = functools.partial(models.explain, ort, model, providers, device, loaded)
+        found = sessions.build(process, ort, model, None, explain, on_gpu=True)
+        self._note(cpu_operators=found.cpu_operators)
+        self._add_notes(found.notes)
 
 
 def _with_installation(facts: Facts, resolution: Resolution) -> Facts:

@@ -9,6 +9,10 @@ from ortboot._ort.placement import Placement
 from ortboot._problem import Problem
 from ortboot._target import Target
 
+Cause = Literal[
+    "opset", "quantisation", "data-type", "attributes", "no-kernel", "unknown", "shape", "added"
+]
+
 
 @dataclass(frozen=True)
 class PythonFacts:
@@ -59,6 +63,19 @@ class RejectedCopy:
     reason: str
 
 
+@dataclass(frozen=True)
+class CpuOperator:
+    """The nodes of one operator that are on the CPU for one reason."""
+
+    operator: str
+    count: int
+    cause: Cause
+    message: str
+    remedy: str | None
+    costly: bool
+    newest_opset: int | None  # that has a kernel, if the model's own has none
+
+
 @dataclass(frozen=True, eq=False)
 class Facts:
     """Each default stands for a check that was never reached."""
@@ -74,6 +91,7 @@ class Facts:
     searched: tuple[SearchedFolder, ...] = ()
     rejected: tuple[RejectedCopy, ...] = ()
     libraries: tuple[LibraryFacts, ...] = ()
+    cpu_operators: tuple[CpuOperator, ...] = ()
 
 
 class Findings(NamedTuple):

@@ -46,8 +46,10 @@ def _problems_of_this_process(process: Process, device_id: int) -> tuple[Problem
 def _run(
     process: Process, function: Examine, question: Question, tick: child.Tick | None
 ) -> Findings:
-    folders = undisturbed(process, lambda: isolation.loaded_folders(process))
-    outcome = child.run(function, question._replace(search_paths=folders), tick)
+    same = undisturbed(
+        process, lambda: isolation.with_the_same_libraries(process, question.libraries)
+    )
+    outcome = child.run(function, question._replace(libraries=same), tick)
     if outcome is None:
         return _run_here(process, function, question)
     findings = outcome.result or nothing_yet(question)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ortboot._doctor import text
 from ortboot._doctor.data import heading, problems_as_data
-from ortboot._doctor.findings import Facts
+from ortboot._doctor.findings import CpuOperator, Facts
 from ortboot._errors import OrtbootError
 
 
@@ -21,6 +21,11 @@ class Report(Facts):
     def ok(self) -> bool:
         """Whether the smoke model ran on the GPU and there is no problem."""
         return self.smoke == "gpu" and not self.problems
+
+    @property
+    def costly_operators(self) -> tuple[CpuOperator, ...]:
+        """Those of `cpu_operators` that slow the model down, and fail `ortboot doctor --strict`."""
+        return tuple(operator for operator in self.cpu_operators if operator.costly)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON of `ortboot doctor --json`."""

@@ -9,7 +9,7 @@ from ortboot._facts.libraries import family_of, major_of
 from ortboot._text import printable
 
 if TYPE_CHECKING:
-    from ortboot._doctor.findings import DriverFacts, GpuFacts, OrtFacts
+    from ortboot._doctor.findings import CpuOperator, DriverFacts, GpuFacts, OrtFacts
     from ortboot._doctor.report import Report
     from ortboot._errors import OrtbootError
     from ortboot._ort.placement import Placement
@@ -61,6 +61,8 @@ def _sections(report: Report, verbose: bool) -> Iterator[tuple[str, list[str]]]:
     yield "Smoke model", [passed.get(report.smoke, report.smoke)]
     if report.placement:
         yield "Model", _placement(report.placement)
+    yield "Costly", with_remedies(report.costly_operators)
+    yield "Set apart", with_remedies(each for each in report.cpu_operators if not each.costly)
     yield "Notes", list(report.notes)
     if verbose:
         yield "Looked in", [f"{folder.path} ({folder.source})" for folder in report.searched]
@@ -117,6 +119,21 @@ def _placement(placement: Placement) -> list[str]:
     return [*rows, f"{copies.to_cpu} copies to the CPU, {copies.to_gpu} to the GPU"]
 
 
+def with_remedies(operators: Iterable[CpuOperator]) -> list[str]:
+    """Operators that are on the CPU for the same reason share their rows."""
+    by_reason: dict[tuple[str, str | None], list[str]] = {}
+    for each in operators:
+        by_reason.setdefault((each.message, each.remedy), []).append(
+            f"{each.operator} {each.count}"
+        )
+    rows = []
+    for (message, remedy), counts in by_reason.items():
+        rows.append(f"{', '.join(counts)}: {message}")
+        if remedy:
+            rows.append(f"  {remedy}")
+    return rows
+
+
 def problems(errors: Iterable[OrtbootError], paint: Paint = _plain) -> Iterator[str]:
     commands_shown: set[str] = set()
     for problem in errors:
@@ -133,6 +150,8 @@ def problems(errors: Iterable[OrtbootError], paint: Paint = _plain) -> Iterator[
 
 
 def _verdict(report: Report, paint: Paint) -> str:
+    if report.ok and report.costly_operators:
+        return f"ONNX Runtime works on GPU {report.device_id}. Costly nodes are on the CPU."
     if report.ok:
         return paint(GREEN, f"ONNX Runtime works on GPU {report.device_id}.")
     if report.smoke == "gpu":

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import re
-import tempfile
 from collections import Counter
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Mapping
+from typing import TYPE_CHECKING, Iterable, Mapping, NamedTuple
 
 from ortboot._facts.providers import CPU
-from ortboot._ort import sessions, stderr
+from ortboot._ort import assignment, session_log, sessions, signature
+from ortboot._ort.session_log import UNNAMED, Log, Node
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, Providers
 
-VERBOSE = 0  # a log_severity_level
-STDERR = 2
 COPY_TO_CPU, COPY_TO_GPU = "MemcpyToHost", "MemcpyFromHost"
-UNNAMED = "(all)"  # where ONNX Runtime gives only the number of nodes
-
-# The lines that VerifyEachNodeIsAssignedToAnEp logs, in ONNX Runtime's session_state.cc.
-PLACEMENT_LINE = re.compile(r"VerifyEachNodeIsAssignedToAnEp\] (.*)")
-ALL_NODES = re.compile(r"All nodes (?:have been )?placed on \[(\w+)\](?:.*nodes: (\d+))?")
-HEADING = re.compile(r"(?:placed on|Provider:) \[(\w+)\](.*)")
-OPERATOR_IN_HEADING = re.compile(r"(?:\[|\), )(\w+) \(")  # before 1.13
-OPERATOR_ON_ITS_LINE = re.compile(r"^\s+(\S+) \(")
+INSERTED = "Inserted"  # starts the name of a Cast around a node that the CPU lacks in float16
 
 
 @dataclass(frozen=True)
@@ -41,60 +30,79 @@ class Placement:
     copies: Copies
 
 
-def measure(ort: Ort, model: str | bytes, providers: Providers) -> Placement:
-    options = ort.SessionOptions()
-    options.log_severity_level = VERBOSE
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    # Only the verbose log has the final graph with its copies, in every release and without
-    # running the model. It is written by native code, so the descriptor itself is redirected.
-    with _scratch_file() as log:
-        original = os.dup(STDERR)
-        os.dup2(log.fileno(), STDERR)
-        try:
-            session = sessions.construct(ort, model, options, providers)
-        finally:
-            os.dup2(original, STDERR)
-            os.close(original)
-        log.seek(0)
-        nodes = parse(stderr.decode(log.read()))
+class Loaded(NamedTuple):
+    placed: list[tuple[str, Node]]  # each node with its provider
+    log: Log
+    inputs: tuple[signature.Input, ...]
+
+
+class CpuNodes(NamedTuple):
+    """By ONNX Runtime's reason for putting them there."""
+
+    without_a_kernel: list[Node]
+    refused_by_their_kernel: list[Node]
+    shape_arithmetic: list[Node]
+    added: list[Node]
+    unexplained: list[Node]
+
+
+def load(ort: Ort, model: str | bytes, providers: Providers, *, fuse: bool = True) -> Loaded:
+    """Without `fuse`, the nodes stay those that were shared out among the providers."""
+    options = assignment.recording(ort, None) or ort.SessionOptions()
+    if not fuse:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with session_log.captured(ort, options) as log:
+        session = sessions.construct(ort, model, options, providers)
 
     # When one provider takes everything, the log does not list the operators.
-    unnamed = all(operator == UNNAMED for _, operator in nodes)
-    if unnamed and hasattr(session, "get_provider_graph_assignment_info"):
+    placed = log.placed()
+    if all(node.operator == UNNAMED for _, node in placed) and assignment.is_recorded(session):
         parts = session.get_provider_graph_assignment_info()
-        nodes = Counter((part.ep_name, node.op_type) for part in parts for node in part.get_nodes())
-    return summarise(nodes)
+        placed = [
+            (part.ep_name, Node(node.op_type, node.name))
+            for part in parts
+            for node in part.get_nodes()
+        ]
+    return Loaded(placed, log, signature.inputs_of(session))
 
 
-def parse(log: str) -> Counter[tuple[str, str]]:
-    """The number of nodes for each provider and operator."""
-    nodes: Counter[tuple[str, str]] = Counter()
-    provider = ""
-    for line in PLACEMENT_LINE.findall(log):
-        all_nodes, heading = ALL_NODES.search(line), HEADING.search(line)
-        if all_nodes:
-            only_provider, count = all_nodes.groups(default="1")
-            nodes[only_provider, UNNAMED] += int(count)
-        elif heading:
-            provider, rest = heading.groups()
-            nodes.update((provider, name) for name in OPERATOR_IN_HEADING.findall(rest))
-        elif provider:
-            nodes.update((provider, name) for name in OPERATOR_ON_ITS_LINE.findall(line))
+def summarise(placed: Iterable[tuple[str, Node]]) -> Placement:
+    gpu: Counter[str] = Counter()
+    cpu: Counter[str] = Counter()
+    for provider, node in placed:
+        side = cpu if provider == CPU else gpu
+        side[node.operator] += 1
+    copies = Copies(to_cpu=gpu.pop(COPY_TO_CPU, 0), to_gpu=gpu.pop(COPY_TO_GPU, 0))
+    return Placement(dict(gpu.most_common()), dict(cpu.most_common()), copies)
+
+
+def cpu_nodes(final: Loaded, unfused: Loaded) -> CpuNodes:
+    """The model's own nodes, which its author would know, and apart from them the new ones."""
+    lacking, refused = unfused.log.without_a_kernel(), unfused.log.refused_by_their_kernel()
+    own = _on_the_cpu(unfused)
+    if any(node.operator == UNNAMED for node in own):
+        return CpuNodes(lacking, refused, [], [], [])
+
+    nodes, small = CpuNodes([], [], [], [], []), set(unfused.log.names_of_shape_arithmetic())
+    # Counted off, as nodes without names can differ in nothing but their reason.
+    lacking_left, refused_left = Counter(lacking), Counter(refused)
+    for node in own:
+        if lacking_left[node] > 0:
+            lacking_left[node] -= 1
+            nodes.without_a_kernel.append(node)
+        elif refused_left[node] > 0:
+            refused_left[node] -= 1
+            nodes.refused_by_their_kernel.append(node)
+        elif node.name in small:
+            nodes.shape_arithmetic.append(node)
+        elif node.operator == "Cast" and node.name.startswith(INSERTED):
+            nodes.added.append(node)
+        else:
+            nodes.unexplained.append(node)
+    own_operators = {node.operator for node in own}
+    nodes.added.extend(node for node in _on_the_cpu(final) if node.operator not in own_operators)
     return nodes
 
 
-def summarise(nodes: Counter[tuple[str, str]]) -> Placement:
-    gpu: Counter[str] = Counter()
-    cpu: Counter[str] = Counter()
-    for (provider, operator), count in nodes.most_common():
-        side = cpu if provider == CPU else gpu
-        side[operator] += count
-    copies = Copies(to_cpu=gpu.pop(COPY_TO_CPU, 0), to_gpu=gpu.pop(COPY_TO_GPU, 0))
-    return Placement(dict(gpu), dict(cpu), copies)
-
-
-def _scratch_file() -> IO[bytes]:
-    """In memory where that can be, as a container may have no writable folder."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("ortboot"), "w+b")
-    return tempfile.TemporaryFile()
+def _on_the_cpu(loaded: Loaded) -> list[Node]:
+    return [node for provider, node in loaded.placed if provider == CPU]

@@ -75,15 +75,16 @@ def prove_in_child(process: Process, request: LibraryRequest, device_id: int) ->
 
 def cpu_works_in_child(process: Process, request: LibraryRequest) -> bool:
     """Whether what a CPU session loads is safe to load. True if no child can tell."""
-    request = undisturbed(process, lambda: _with_the_same_libraries(process, request))
+    request = undisturbed(process, lambda: with_the_same_libraries(process, request))
     outcome = child.run(_run_smoke_model_on_cpu, request)
     return outcome is None or outcome.crash is None
 
 
-def loaded_folders(process: Process) -> tuple[str, ...]:
-    """Where this process got its NVIDIA libraries, so that a child can take the same."""
+def with_the_same_libraries(process: Process, request: LibraryRequest) -> LibraryRequest:
+    """For a child, which is to look first where this process got its NVIDIA libraries."""
     paths = [path for path in process.loader.loaded() if family_of(os.path.basename(path))]
-    return tuple(dict.fromkeys(os.path.dirname(path) for path in paths))
+    folders = tuple(dict.fromkeys(os.path.dirname(path) for path in paths))
+    return request._replace(search_paths=folders + request.search_paths)
 
 
 def found_the_gpu_taken(problems: Iterable[Problem]) -> bool:
@@ -98,13 +99,9 @@ def _task(process: Process, request: LibraryRequest, device_id: int) -> SmokeTas
         problems = libraries.loaded_or_resolved(process, request).problems
         if problems:
             raise Failure(problems[0])
-        return SmokeTask(_with_the_same_libraries(process, request), device_id)
+        return SmokeTask(with_the_same_libraries(process, request), device_id)
 
     return undisturbed(process, prepare)
-
-
-def _with_the_same_libraries(process: Process, request: LibraryRequest) -> LibraryRequest:
-    return request._replace(search_paths=loaded_folders(process) + request.search_paths)
 
 
 def _passes(process: Process, task: SmokeTask) -> bool:

@@ -14,6 +14,7 @@ from support.process import codes
 KEYS = {
     *("schema_version", "ok", "ortboot", "python", "device_id", "onnxruntime", "driver", "gpus"),
     *("libraries", "smoke", "placement", "notes", "searched", "rejected", "problems"),
+    "cpu_operators",
 }
 
 
@@ -170,7 +171,7 @@ def test_diagnose(working, frozen):
         tell([report.ok, str(report), report.to_dict(), "onnxruntime" not in sys.modules])
     """)
     assert ok and text.endswith("works on GPU 0.") and set(data) == KEYS and clean != frozen
-    assert sum(data["placement"]["cpu"].values()) >= 3, "the stand-in computes on the CPU"
+    assert sum(count for side in ("gpu", "cpu") for count in data["placement"][side].values()) >= 3
 
 
 def test_report_has_typed_attributes_and_cannot_be_changed(working):
@@ -238,3 +239,17 @@ def test_model_in_bytes_that_is_larger_than_a_pipe(working):
     model.doc_string = "x" * 2**21
     (working.home / "large.onnx").write_bytes(model.SerializeToString())
     assert working.run("tell(ortboot.diagnose(open('large.onnx', 'rb').read()).ok)")
+
+
+def test_diagnose_takes_search_paths_and_refuses_a_wrong_option(working):
+    (working.site / "nvidia" / "cudnn").rename(working.home / "cudnn")
+    without, found, wrong = working.run("""
+        tell([ortboot.diagnose().ok, ortboot.diagnose(search_paths="cudnn/lib").ok,
+              attempt(ortboot.diagnose, provider_options={"gpu_limit": 1})["code"]])
+    """)
+    assert (without, found, wrong) == (False, True, "bad-option")
+
+
+@pytest.mark.parametrize("words", [["--strict"], ["model.onnx", "--strict", "--fallback", "cpu"]])
+def test_strict_that_could_never_fail_is_a_wrong_call(working, words):
+    assert working.cli("doctor", *words).returncode == 2

@@ -45,8 +45,9 @@ def test_frozen_app_holds_the_smoke_model_and_the_libraries(home):
     (home / "app.py").write_text(
         "import json, ortboot\n"
         "libraries = ortboot.preload().libraries\n"
-        "from ortboot._api.diagnose import find, report_of\n"
-        "print(json.dumps([libraries, report_of(find(None, 0, try_cpu=True)).to_dict()]))\n"
+        "from ortboot._api.diagnose import find, question, report_of\n"
+        "asked = question(None, 0)\n"
+        "print(json.dumps([libraries, report_of(asked, find(asked, try_cpu=True)).to_dict()]))\n"
     )
     planned = set(stack.preload())
     built = stack.command(stack.python, "-m", "PyInstaller", "app.py", XDG_CACHE_HOME=home)

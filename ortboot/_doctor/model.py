@@ -1,0 +1,78 @@
+"""Why a model may be slow: the cause of each node on the CPU, and shapes that can change."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Iterable, Iterator, NamedTuple
+
+from ortboot._doctor import advice
+from ortboot._doctor.advice import Reason
+from ortboot._doctor.findings import CpuOperator
+from ortboot._facts.operators import CONVOLUTIONS, DYNAMICALLY_QUANTISED
+from ortboot._machine.ort_install import release_of
+from ortboot._ort import graph as graphs
+from ortboot._ort import placement
+
+if TYPE_CHECKING:
+    from ortboot._ort.graph import Graph
+    from ortboot._ort.placement import Loaded
+    from ortboot._ort.protocols import Ort, Providers
+    from ortboot._ort.session_log import Node
+
+
+class ModelFindings(NamedTuple):
+    cpu_operators: tuple[CpuOperator, ...]
+    notes: tuple[str, ...]
+
+
+def explain(
+    ort: Ort, model: str | bytes, providers: Providers, device_id: int, loaded: Loaded
+) -> ModelFindings:
+    nodes = placement.summarise(loaded.placed)
+    free = [str(each) for each in loaded.inputs if each.is_free]
+    graph = graphs.read(model) if nodes.cpu or free else None
+
+    notes: tuple[str, ...] = ()
+    if graph:
+        has_convolutions = graph.has_a_convolution_of_free_shape()
+    else:
+        has_convolutions = not CONVOLUTIONS.isdisjoint(nodes.gpu)
+    if free and has_convolutions and nodes.gpu:
+        notes = advice.on_changing_shapes(free, release_of(ort.__version__))
+    if not nodes.cpu:
+        return ModelFindings((), notes)
+
+    on_the_cpu = placement.cpu_nodes(loaded, placement.load(ort, model, providers, fuse=False))
+    reasons = [
+        *_reasons_for_no_kernel(ort, device_id, graph, on_the_cpu.without_a_kernel),
+        *_each(on_the_cpu.refused_by_their_kernel, advice.ATTRIBUTES),
+        *_each(on_the_cpu.unexplained, advice.UNEXPLAINED),
+        *_each(on_the_cpu.shape_arithmetic, advice.SHAPE_ARITHMETIC),
+        *_each(on_the_cpu.added, advice.ADDED),
+    ]
+    operators = [
+        CpuOperator(operator, count, **reason._asdict())
+        for (operator, reason), count in Counter(reasons).most_common()
+    ]
+    operators.sort(key=lambda operator: not operator.costly)
+    return ModelFindings(tuple(operators), notes)
+
+
+def _each(nodes: Iterable[Node], reason: Reason) -> list[tuple[str, Reason]]:
+    return [(node.operator, reason) for node in nodes]
+
+
+def _reasons_for_no_kernel(
+    ort: Ort, device_id: int, graph: Graph | None, nodes: list[Node]
+) -> Iterator[tuple[str, Reason]]:
+    for operator in dict.fromkeys(node.operator for node in nodes):
+        alike = [node for node in nodes if node.operator == operator]
+        if operator in DYNAMICALLY_QUANTISED:
+            yield from _each(alike, advice.QUANTISATION)
+        elif graph is None:
+            yield from _each(alike, advice.UNKNOWN if graphs.has_onnx() else advice.NEEDS_ONNX)
+        else:
+            from ortboot._doctor import no_kernel
+
+            for reason in no_kernel.reasons(ort, device_id, graph, alike):
+                yield operator, reason
