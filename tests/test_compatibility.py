@@ -4,12 +4,14 @@ import inspect
 import json
 import pickle
 import re
+import typing
 
 import pytest
 from support import described, machine, models, native
 
 import ortboot
 from ortboot import _problem
+from ortboot._doctor import findings
 from ortboot._machine.packages import Package
 
 SIGNATURES = {
@@ -24,7 +26,7 @@ SIGNATURES = {
     "warm_up": "(device_id=0)",
     "patch": "(device_id=None, *, override_cpu=False)",
     "unpatch": "()",
-    "diagnose": "(model=None, device_id=0)",
+    "diagnose": "(model=None, device_id=0, *, provider_options=None, search_paths=())",
 }
 CODES = {
     *("bad-option", "bad-model", "bad-device-id"),
@@ -37,7 +39,8 @@ CODES = {
 }
 FLAGS = {
     "": {"-h", "--help", "--version"},
-    "doctor": {"-h", "--help", "--device", "--json", "--fallback", "-v", "--verbose"},
+    "doctor": {"-h", "--help", "--device", "--json", "--fallback", "-v", "--verbose", "--strict"},
+    "tune": {"-h", "--help", "--shape", "--inputs", "--device", "--json"},
     "check": {"-h", "--help", "--gpu", "--driver", "--tensorrt", "--json"},
     "fix": {
         *("-h", "--help", "--gpu", "--driver", "--tensorrt", "--json"),
@@ -64,11 +67,53 @@ JSON = {
     ],
     "smoke": str,
     "placement": {"gpu": {}, "cpu": {"Abs": int}, "copies": {"to_cpu": int, "to_gpu": int}},
+    "cpu_operators": [],
     "notes": [str],
     "searched": [{"path": str, "source": str}],
     "rejected": [{"path": str, "reason": str}],
     "libraries": [{"name": str, "path": str, "source": str, "version": str}],
     "problems": [],
+}
+CPU_OPERATOR_JSON = {
+    **dict.fromkeys(["operator", "cause", "message", "remedy"], str),
+    "count": int,
+    "costly": bool,
+    "newest_opset": int,
+}
+CAUSES = (
+    "opset",
+    "quantisation",
+    "data-type",
+    "attributes",
+    "no-kernel",
+    "unknown",
+    "shape",
+    "added",
+)
+TIMES_JSON = {"median": float, "least": float, "most": float}
+RESULT_JSON = {
+    **dict.fromkeys(["first_run_ms", "new_shape_ms", "steady_ms"], TIMES_JSON),
+    "name": str,
+    "device": str,
+    "provider_options": {},
+    "call": str,
+    "distance": float,
+    "ok": bool,
+    "problems": [],
+}
+TUNE_JSON = {
+    "schema_version": int,
+    "ok": bool,
+    "ortboot": str,
+    "device_id": int,
+    "problems": [],
+    "shapes": [{"x": [int]}],
+    "results": [RESULT_JSON],
+    "best": RESULT_JSON,
+    "decided_by": str,
+    "message": str,
+    "notes": [],
+    "cpu_operators": [],
 }
 CHECK_JSON = {
     "schema_version": int,
@@ -118,7 +163,14 @@ def shape(value):
 
 
 def test_public_names():
-    expected = {*SIGNATURES, "OrtbootError", "FallbackWarning", "Plan", "Report"}
+    expected = {
+        *SIGNATURES,
+        "OrtbootError",
+        "FallbackWarning",
+        "Plan",
+        "Report",
+        "SlowModelWarning",
+    }
     assert set(ortboot.__all__) == expected and all(getattr(ortboot, name) for name in expected)
     assert {name for name in dir(ortboot) if name[0] != "_"} == expected
     assert re.fullmatch(r"\d+\.\d+\.\d+", ortboot.__version__)
@@ -183,9 +235,11 @@ def test_json_and_to_dict(working):
     working.wheel_file("libcufft.so.11").write_text("junk")
     (working.home / "abs.onnx").write_bytes(models.absolute().SerializeToString())
     working.env["ORTBOOT_PATH"] = str(working.site)
+    working.env["FAKE_ORT"] = "assigned-to-cpu"
     report = working.doctor("abs.onnx")
     [count] = report["placement"]["cpu"].values()  # an old ORT does not name the operator
-    assert shape({**report, "placement": {**report["placement"], "cpu": {"Abs": count}}}) == JSON
+    placement = {**report["placement"], "cpu": {"Abs": count}}
+    assert shape({**report, "placement": placement, "cpu_operators": []}) == JSON
     assert (
         working.run("""
         data = ortboot.diagnose("abs.onnx").to_dict()
@@ -194,6 +248,20 @@ def test_json_and_to_dict(working):
     """)
         == report
     )
+
+
+@pytest.mark.provider
+@pytest.mark.parametrize("release", ["1.32.0"], indirect=True)
+def test_json_of_an_operator_on_the_cpu(provider):
+    report = provider.doctor(models.save(models.pooling(opset=22), provider))
+    assert shape(report["cpu_operators"]) == [CPU_OPERATOR_JSON]
+    assert typing.get_args(findings.Cause) == CAUSES
+
+
+def test_json_of_tune(working):
+    model = models.save(models.absolute(rows="rows"), working)
+    done = working.cli("tune", model, "--json", "--shape=1,64", "--shape=2,64", FAKE_ORT="capture")
+    assert shape(json.loads(done.stdout)) == TUNE_JSON
 
 
 def test_json_when_nothing_is_installed(world, no_driver):

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Sequence
 
-from ortboot._cli import check, common, doctor, env, fix, run
+from ortboot._cli import check, common, doctor, env, fix, run, tune
 from ortboot._errors import OrtbootError
 from ortboot._version import __version__
 
@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     fix.set_up(commands.add_parser("fix", help=fix.HELP))
     check.set_up(commands.add_parser("check", help=check.HELP))
     doctor.set_up(commands.add_parser("doctor", help=doctor.HELP))
+    tune.set_up(commands.add_parser("tune", help=tune.HELP))
     run.set_up(commands.add_parser("run", help=run.HELP))
     env.set_up(commands.add_parser("env", help=env.HELP))
     return parser

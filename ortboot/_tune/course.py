@@ -1,0 +1,132 @@
+"""The steps of one `ortboot tune`."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple, Sequence, TypeVar
+
+from ortboot._api import diagnose
+from ortboot._api.explain import ExplainFailures
+from ortboot._doctor.report import Report
+from ortboot._errors import OrtbootError
+from ortboot._machine.ort_install import release_of
+from ortboot._problem import Failure, Problem
+from ortboot._process import child
+from ortboot._tune import candidates, files, inputs, results, trial
+from ortboot._tune.candidates import AS_IT_COMES, IN_FULL_PRECISION, Candidate
+from ortboot._tune.inputs import GivenShape
+from ortboot._tune.results import Measure, Result
+from ortboot._tune.trial import Trial, Workload
+
+A = TypeVar("A")
+T = TypeVar("T")
+Tell = Callable[[str], None]
+
+PROCESSES = 3  # for each candidate, in turns, so that a change in the machine's load meets them all
+NO_CHILDREN = Problem("process-limit", "tune cannot start the processes that it times.")
+
+
+class Task(NamedTuple):
+    model: str
+    device_id: int
+    shapes: Sequence[GivenShape]
+    files: Sequence[str]
+
+
+class Tuning(NamedTuple):
+    task: Task
+    problems: tuple[OrtbootError, ...] = ()
+    report: Report | None = None
+    workload: Workload | None = None
+    results: tuple[Result, ...] = ()
+
+    @property
+    def measure(self) -> Measure:
+        """Several shapes are taken as samples of shapes that keep changing."""
+        feeds = self.workload.feeds if self.workload else ()
+        return "new_shape" if len(set(map(inputs.shapes_of, feeds))) > 1 else "steady"
+
+    @property
+    def best(self) -> Result | None:
+        return None if self.problems else results.best(self.results, self.measure)
+
+
+def tune(task: Task, tell: Tell) -> Tuning:
+    """Raises only for a wrong call."""
+    asked = diagnose.question(task.model, task.device_id)
+    tuning = Tuning(task._replace(model=str(asked.model)))  # with ~ expanded
+    try:
+        tell("reading the model and its inputs")
+        workload = _workload(tuning.task)
+        tell("checking the GPU")
+        report = diagnose.report_of(asked, diagnose.find(asked))
+        tuning = tuning._replace(report=report, problems=report.problems)
+        if report.problems:
+            return tuning
+        tell("getting the CPU's results")
+        tuning = tuning._replace(workload=_in_a_child(trial.complete, workload))
+    except OrtbootError as error:
+        if error.code == "bad-option":
+            raise
+        return tuning._replace(problems=(error,))
+    timed = _time_all(tuning, tell)
+    return tuning._replace(results=timed, problems=_why_nothing_compares(timed))
+
+
+def _workload(task: Task) -> Workload:
+    with ExplainFailures():
+        arrays = files.read_all(task.files)
+        specs = _in_a_child(trial.read_inputs, task.model)
+        given = [files.by_input(path, each, specs) for path, each in zip(task.files, arrays)]
+        return Workload(task.model, inputs.feeds(specs, task.shapes, given))
+
+
+def _time_all(tuning: Tuning, tell: Tell) -> tuple[Result, ...]:
+    report, workload = tuning.report, tuning.workload
+    assert report and report.placement and report.onnxruntime and workload
+    release = release_of(report.onnxruntime.version)
+    timed: dict[str, Result] = {}
+
+    def take_a_turn(candidate: Candidate, number: int) -> None:
+        result = timed.setdefault(candidate.name, Result(candidate))
+        if result.is_sound:  # or else it is out, and repeating it would only cost time
+            tell(f"round {number} of {PROCESSES}: {candidate.name}")
+            attempt = Trial(workload, candidate, report.device_id)
+            timed[candidate.name] = _timed_again(result, attempt)
+
+    usual = candidates.worth_timing(report.placement, release, tuning.measure == "steady")
+    for number in range(1, PROCESSES + 1):
+        for candidate in usual:
+            take_a_turn(candidate, number)
+        # TF32 keeps 10 bits of a float, which is too few for some models.
+        is_imprecise = timed[AS_IT_COMES.name].gives_other_results
+        if is_imprecise and candidates.is_in(IN_FULL_PRECISION, release):
+            take_a_turn(IN_FULL_PRECISION, number)
+    return tuple(timed.values())
+
+
+def _timed_again(result: Result, attempt: Trial) -> Result:
+    try:
+        return result._replace(timings=(*result.timings, _in_a_child(trial.measure, attempt)))
+    except OrtbootError as error:
+        return result._replace(error=error)
+
+
+def _why_nothing_compares(timed: Sequence[Result]) -> tuple[OrtbootError, ...]:
+    cpu, *on_the_gpu = timed
+    if cpu.error:
+        return (cpu.error,)
+    errors = [result.error for result in on_the_gpu if result.error]
+    return (errors[0],) if len(errors) == len(on_the_gpu) else ()
+
+
+def _in_a_child(function: Callable[[A, child.Send[Any]], T | OrtbootError], argument: A) -> T:
+    with ExplainFailures():
+        outcome = child.run(function, argument)
+        if outcome is None:
+            raise Failure(NO_CHILDREN)
+        if outcome.crash:
+            raise Failure(outcome.crash)
+    if isinstance(outcome.result, OrtbootError):
+        raise outcome.result
+    assert outcome.result is not None
+    return outcome.result

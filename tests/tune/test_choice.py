@@ -1,0 +1,115 @@
+"""What is timed, and what made-up timings come to."""
+
+import math
+
+import numpy
+import pytest
+
+from ortboot import OrtbootError
+from ortboot._ort.placement import Copies, Placement
+from ortboot._tune import advice, candidates, distance
+from ortboot._tune.candidates import AS_IT_COMES, ON_THE_CPU, WITH_A_GRAPH, WITH_NHWC
+from ortboot._tune.course import Task, Tuning
+from ortboot._tune.results import Result
+from ortboot._tune.trial import Timing, Workload
+
+CRASH = OrtbootError("crashed", "A child process died.")
+SLOW_CPU = (50, 51, 52)
+
+
+def result(candidate, steady, new_shape=None, distance=0.001, error=None):
+    return Result(candidate, tuple(Timing(1, new_shape, ms, distance) for ms in steady), error)
+
+
+def tuning(*results, widths=(8,)):
+    feeds = [{"x": numpy.ones(width)} for width in widths]
+    workload = Workload("m.onnx", feeds, expected=[[0]], compared=[0])
+    return Tuning(Task("m.onnx", 0, (), ()), workload=workload, results=results)
+
+
+@pytest.mark.parametrize(
+    "nhwc, chosen",
+    [
+        (result(WITH_NHWC, (1.4, 1.5, 1.6)), WITH_NHWC),
+        (result(WITH_NHWC, (1.4, 1.5, 2.0)), AS_IT_COMES),  # the ranges overlap
+        (result(WITH_NHWC, (1.97, 1.98, 1.99)), AS_IT_COMES),  # too little
+        (result(WITH_NHWC, (1, 1, 1), distance=0.1), AS_IT_COMES),
+        (result(WITH_NHWC, (1, 1, 1), distance=math.inf), AS_IT_COMES),
+        (result(WITH_NHWC, (1, 1), error=CRASH), AS_IT_COMES),
+    ],
+)
+def test_an_option_has_to_win_clearly_and_soundly(nhwc, chosen):
+    timed = tuning(result(ON_THE_CPU, SLOW_CPU), result(AS_IT_COMES, (2.0, 2.05, 2.1)), nhwc)
+    assert timed.best.candidate == chosen
+
+
+@pytest.mark.parametrize(
+    "gpu, words",
+    [
+        (result(AS_IT_COMES, (60, 61, 62)), "the CPU is faster: 51 ms, against 61"),
+        (result(AS_IT_COMES, (40, 45, 50.5)), "the CPU is as fast, within the noise"),
+        (result(AS_IT_COMES, (1,), distance=1), "the GPU does not give its results"),
+    ],
+)
+def test_the_gpu_has_to_win_clearly_too(gpu, words):
+    timed = tuning(result(ON_THE_CPU, SLOW_CPU), gpu)
+    assert timed.best.candidate == ON_THE_CPU and words in advice.verdict(timed)
+
+
+@pytest.mark.parametrize(
+    "widths, chosen, note",
+    [
+        ((8,), AS_IT_COMES, "If the shape keeps changing, the CPU is faster"),
+        ((8, 8), AS_IT_COMES, "If the shape keeps changing, the CPU is faster"),
+        ((8, 16), ON_THE_CPU, "If only these shapes ever come, the best is [GPU]"),
+    ],
+)
+def test_several_shapes_are_judged_by_the_cost_of_a_new_one(widths, chosen, note):
+    cpu, gpu = result(ON_THE_CPU, (5, 5, 5), 5), result(AS_IT_COMES, (2, 2, 2), 120)
+    timed = tuning(cpu, gpu, widths=widths)
+    [said] = advice.notes(timed)
+    assert timed.best.candidate == chosen and said.startswith(note)
+
+
+@pytest.mark.parametrize(
+    "gpu, copies, release, one_shape, names",
+    [
+        ("Conv", 0, (1, 32), True, "exhaustive search;no search;NHWC;CUDA graph;CUDA graph, NHWC"),
+        ("Conv", 0, (1, 32), False, "exhaustive search;no search;NHWC"),
+        ("Conv", 1, (1, 20), True, "exhaustive search;no search"),
+        ("(all)", 0, (1, 15), True, "heuristic search;no search;CUDA graph"),
+        ("MatMul", 0, (1, 32), True, "CUDA graph"),
+    ],
+)
+def test_candidates(gpu, copies, release, one_shape, names):
+    placement = Placement({gpu: 1}, {}, Copies(copies, copies))
+    timed = [each.name for each in candidates.worth_timing(placement, release, one_shape)]
+    assert timed == ["CPU", "GPU", *(f"GPU, {name}" for name in names.split(";"))]
+
+
+@pytest.mark.parametrize(
+    "ours, theirs, expected",
+    [
+        (numpy.array([3.0, 4.5]), numpy.array([3.0, 4.0]), 0.1),
+        (numpy.float16([6e4, 6e4]), numpy.float16([6e4, -6e4]), 2**0.5),
+        (numpy.zeros(2), numpy.zeros(2), 0),
+        (numpy.ones(2), numpy.zeros(2), math.inf),
+        (numpy.array([1, math.nan]), numpy.ones(2), math.inf),
+        (numpy.array([1, math.nan, -math.inf]), numpy.array([1, math.nan, -math.inf]), 0),
+        (numpy.ones(2), numpy.array([1, math.nan]), math.inf),
+        (numpy.ones(3), numpy.ones(2), math.inf),
+        (numpy.ones(0, int), numpy.ones(0, int), 0),
+        (numpy.array([1, 2, 3, 5]), numpy.array([1, 2, 3, 4]), 0.25),
+        ([{"a": 3.0, "b": 4.5}], [{"b": 4.0, "a": 3.0}], 0.1),
+        ([], [numpy.ones(1)], math.inf),
+    ],
+)
+def test_distance(ours, theirs, expected):
+    assert distance.between(ours, theirs) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("candidate", [ON_THE_CPU, WITH_NHWC, WITH_A_GRAPH])
+def test_path_stays_text_in_the_call(candidate):
+    path = 'it\'s "{a}"\n\x1b[2J\\\N{SNOWMAN}.onnx'
+    code = advice.call(candidate, Task(path, 1, (), ()))
+    assert path in compile(code, "call", "exec").co_consts and "\x1b" not in code
