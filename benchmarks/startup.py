@@ -1,6 +1,6 @@
 """Time fresh processes from their first line to their first result. Prints Markdown tables.
 
-    python benchmarks/startup.py [loading] [warm] [evicted] [later] [probe]
+    python benchmarks/startup.py [loading] [orders] [warm] [evicted] [widths] [later] [probe]
 
 `loading` needs onnxruntime-gpu and its libraries. The others also need a GPU that nothing else is
 using, torch, torchvision, onnx, cuda-pathfinder and nvidia-ml-py. Linux only.
@@ -24,13 +24,24 @@ import workloads
 REPO = Path(__file__).resolve().parents[1]
 PLAIN = "session = onnxruntime.InferenceSession(MODEL, providers=['CUDAExecutionProvider'])"
 BASELINE = "`preload_dlls()`"
+BY_PRELOAD_DLLS = f"import onnxruntime; onnxruntime.preload_dlls(); {PLAIN}"
+UNAWARE = f"import onnxruntime; {PLAIN}"
+OURS = "import ortboot; session = ortboot.create_session(MODEL)"
+ORDERS = {
+    BASELINE: BY_PRELOAD_DLLS,
+    "`create_session` first": OURS,
+    "imports NumPy first": f"import numpy; {OURS}",
+    "imports onnxruntime first": f"import onnxruntime; {OURS}",
+    "`patch()`, then a plain session": f"import ortboot; ortboot.patch()\n{UNAWARE}",
+    "`is_available()` first": f"import ortboot; assert ortboot.is_available(); {OURS}",
+}
 WAYS = {
-    BASELINE: f"import onnxruntime; onnxruntime.preload_dlls(); {PLAIN}",
+    BASELINE: BY_PRELOAD_DLLS,
     "cuda-pathfinder": "from cuda.pathfinder import load_nvidia_dynamic_lib as load\n"
     "for name in 'cudart nvrtc cublasLt cublas cufft curand cudnn'.split(): load(name)\n"
     f"import onnxruntime; {PLAIN}",
     "`import torch`": f"import torch, onnxruntime; {PLAIN}",
-    "`create_session`": "import ortboot; session = ortboot.create_session(MODEL)",
+    "`create_session`": OURS,
     "`validate=False`": "import ortboot; session = ortboot.create_session(MODEL, validate=False)",
     "after `warm_up()`": "import ortboot; ortboot.warm_up(); time.sleep(1)\n"
     "start = time.perf_counter(); session = ortboot.create_session(MODEL)",
@@ -50,6 +61,16 @@ files = sorted({{row.split(None, 5)[-1].strip() for row in open("/proc/self/maps
 print(json.dumps(dict(ms=ms, peak=peak, kept=kept, disk=disk, files=files)), flush=True)
 {linger}
 os._exit(0)
+"""
+WIDTHS = """
+import json, time, numpy
+times = []
+for width in range(SHAPE[-1], SHAPE[-1] + 32 * 6, 32):
+    feed = {'x': numpy.ones((*SHAPE[:-1], width), 'float32')}
+    start = time.perf_counter()
+    session.run(None, feed)
+    times.append((time.perf_counter() - start) * 1000)
+print(json.dumps(times[1:]))
 """
 LATER = """
 import json, time, numpy, ortboot
@@ -151,6 +172,41 @@ def table(title, header, rows):
     sys.stdout.flush()
 
 
+def in_turns(ways, rounds):
+    """Back and forth, so that no way always follows the same one."""
+    for turn in range(rounds):
+        for way in list(ways)[:: -1 if turn % 2 else 1]:
+            yield turn, way
+
+
+def orders(models, rounds):
+    columns = []
+    for name, model in models.items():
+        given = f"MODEL, SHAPE = {model!r}, {workloads.SHAPES[name]}"
+        bodies = {way: f"{given}\n{code}\n{RESULT}" for way, code in ORDERS.items()}
+        for way in list(bodies)[:2]:
+            timed(bodies[way])  # to fill the page cache
+        runs = {way: [] for way in bodies}
+        for _, way in in_turns(bodies, rounds):
+            runs[way].append(timed(bodies[way])["ms"])
+        base = median(runs[BASELINE])
+        columns.append([f"{median(ms) / base:.2f}, {spread(ms)}" for ms in runs.values()])
+    header = ["The program", *(f"{name}: ratio, ms" for name in models)]
+    table("First result, by the order of imports", header, list(zip(ORDERS, *columns)))
+
+
+def widths(folder, rounds):
+    name = "resnet50-wide"
+    given = f"MODEL, SHAPE = {export(name, folder)!r}, {workloads.ANY_WIDTH[name]}"
+    ways = {BASELINE: BY_PRELOAD_DLLS, "`create_session`": OURS}
+    runs = {way: [] for way in ways}
+    for _, way in in_turns(ways, rounds):
+        runs[way] += finish(start(f"{given}\n{ways[way]}{WIDTHS}"))
+    base = median(runs[BASELINE])
+    rows = [[way, spread(ms), f"{median(ms) / base:.2f}"] for way, ms in runs.items()]
+    table("ResNet-50, each new input width", ["Way", "ms", "Ratio"], rows)
+
+
 def first_result(models, rounds, evicted):
     rows = []
     for name, model in models.items():
@@ -162,11 +218,10 @@ def first_result(models, rounds, evicted):
         for way, body in bodies.items():  # which also fills the page cache
             files[way], on_gpu[way] = watched(body)
         runs = {way: [] for way in bodies}
-        for turn in range(rounds):
-            for way in list(bodies)[:: -1 if turn % 2 else 1]:
-                if way != SLOW_PEER or turn % 3 == 0:
-                    evict([model, *files[way]] if evicted else ())
-                    runs[way].append(timed(bodies[way]))
+        for turn, way in in_turns(bodies, rounds):
+            if way != SLOW_PEER or turn % 3 == 0:
+                evict([model, *files[way]] if evicted else ())
+                runs[way].append(timed(bodies[way]))
         base = median(run["ms"] for run in runs[BASELINE])
         for way, results in runs.items():
             ms, peak, kept, disk = ([r[k] for r in results] for k in ("ms", "peak", "kept", "disk"))
@@ -237,7 +292,7 @@ def crowd(folder, packages, entries):
 
 
 def main():
-    parts = ["loading", "warm", "evicted", "later", "probe"]
+    parts = ["loading", "orders", "warm", "evicted", "widths", "later", "probe"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=7)
@@ -252,8 +307,13 @@ def main():
         if part == "loading":
             loading(arguments.rounds)
             continue
+        if part == "widths":
+            widths(arguments.folder, arguments.rounds)
+            continue
         models = {name: export(name, arguments.folder) for name in arguments.models}
-        if part == "later":
+        if part == "orders":
+            orders(models, arguments.rounds)
+        elif part == "later":
             later(models, arguments.rounds)
         elif part == "probe":
             probe(models, arguments.rounds)
