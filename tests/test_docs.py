@@ -1,5 +1,6 @@
 """The manual's examples run, and its tables agree with the code's."""
 
+import ast
 import importlib.util
 import re
 import shlex
@@ -12,6 +13,7 @@ from support import machine, offline
 
 from ortboot import _problem
 from ortboot._facts import providers
+from ortboot._tune import advice, candidates, course
 
 CUDA = "CUDAExecutionProvider"
 PAGES = {
@@ -93,6 +95,12 @@ def test_liveness_probe(recipes):
         os.environ["FAKE_FAULT"] = "710"
         tell([healthy, ask()])
     """) == [["200 OK", "ok"], ["503 Service Unavailable", "context-lost"]]
+
+
+def test_graph_recipe_is_what_tune_prints():
+    """tests/gpu runs both."""
+    call = advice.call(candidates.WITH_A_GRAPH, course.Task("model.onnx", 0, (), ()))
+    assert ast.dump(ast.parse(FILES["graph.py"])) == ast.dump(ast.parse(call))
 
 
 def test_ray(recipes):
