@@ -36,10 +36,8 @@ def main(arguments: argparse.Namespace) -> int:
 
     if arguments.strict and arguments.model is None:
         arguments.fail("--strict needs a model")
-    asked, try_cpu = (
-        diagnose.question(arguments.model, arguments.device),
-        arguments.fallback == "cpu",
-    )
+    asked = diagnose.question(arguments.model, arguments.device)
+    try_cpu = arguments.fallback == "cpu"
     findings = diagnose.find(asked, try_cpu=try_cpu, tick=_SignsOfLife().tick)
     report = diagnose.report_of(asked, findings)
     if arguments.json:

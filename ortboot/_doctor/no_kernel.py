@@ -19,9 +19,11 @@ def reasons(ort: Ort, device_id: int, graph: Graph, nodes: Sequence[Node]) -> li
     """One for each of the nodes, which are all of one operator."""
     prober = Prober(ort, device_id)
     uses = graph.uses(nodes[0].operator, {node.name for node in nodes})
-    found = [_reason(graph, prober, use) for use in uses]
+    verdicts = [_reason(graph, prober, use) for use in uses]
+    found = [reason for reason in verdicts if reason is not None]
     # The numbers may differ, as ONNX Runtime merges some nodes and makes others from functions.
-    return [*filter(None, found), *[advice.UNKNOWN] * len(nodes)][: len(nodes)]
+    not_found = len(nodes) - len(found)
+    return found[: len(nodes)] + [advice.UNKNOWN] * not_found
 
 
 def _reason(graph: Graph, prober: Prober, use: Use) -> Reason | None:

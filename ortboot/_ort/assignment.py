@@ -9,6 +9,7 @@ from ortboot._errors import SlowModelWarning
 from ortboot._facts.operators import HEAVY
 from ortboot._facts.providers import CPU
 from ortboot._ort import sessions
+from ortboot._ort.model import name_of
 from ortboot._text import printable
 
 if TYPE_CHECKING:
@@ -49,6 +50,5 @@ def slow_model_warning(session: Session, model: str | bytes) -> SlowModelWarning
         finding = f"has heavy nodes on the CPU ({', '.join(heavy)}), so the GPU may be no faster"
     else:
         return None
-    name = f"The model {model!r}" if isinstance(model, str) else "The model"
     referral = "`ortboot doctor MODEL` gives the cause and the remedy."
-    return SlowModelWarning(printable(f"{name} {finding}. {referral}"))
+    return SlowModelWarning(printable(f"{name_of(model)} {finding}. {referral}"))

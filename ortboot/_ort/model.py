@@ -74,6 +74,11 @@ def as_source(model: object) -> str | bytes:
         raise Failure(problem) from cause
 
 
+def name_of(model: str | bytes) -> str:
+    """To start a sentence with."""
+    return f"The model {model!r}" if isinstance(model, str) else "The model"
+
+
 def problem_of_the_file(model: str | bytes) -> Problem | None:
     """What shows without ONNX Runtime."""
     try:
@@ -125,8 +130,7 @@ def _impostor(model: str | bytes, start: bytes) -> Problem | None:
 
 
 def _problem(model: str | bytes, verdict: str, *evidence: str) -> Problem:
-    name = f"The model {model!r}" if isinstance(model, str) else "The model"
-    return Problem("bad-model", f"{name} {verdict}.", evidence)
+    return Problem("bad-model", f"{name_of(model)} {verdict}.", evidence)
 
 
 def _start_and_size(model: str | bytes) -> tuple[bytes, int]:

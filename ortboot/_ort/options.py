@@ -124,6 +124,12 @@ def normalise(
     return {name: text for name, text in result.items() if text}
 
 
+def first_minor_with(provider: str, name: str, value: str) -> int:
+    """The first 1.x release that takes a checked option with that value; 0 for an unknown one."""
+    option = OPTIONS[provider].get(name)
+    return VALUE_SINCE.get((name, value), option.since if option else 0)
+
+
 def for_release(
     provider: str, options: Mapping[str, str], release: tuple[int, ...]
 ) -> dict[str, str]:
@@ -132,7 +138,7 @@ def for_release(
     result = {}
     for name, value in options.items():
         option = OPTIONS[provider].get(name)
-        since = VALUE_SINCE.get((name, value), option.since if option else 0)
+        since = first_minor_with(provider, name, value)
         if option is None or release >= (1, since):
             result[_spelling(name, release)] = value
         elif value != option.before:

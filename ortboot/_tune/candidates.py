@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Mapping, NamedTuple
 
 from ortboot._facts.operators import CONVOLUTIONS
-from ortboot._facts.providers import CUDA, OPTIONS, SEARCH, VALUE_SINCE
-from ortboot._ort import defaults
+from ortboot._facts.providers import CUDA, SEARCH
+from ortboot._ort import defaults, options
 from ortboot._ort.placement import Placement
 from ortboot._ort.session_log import UNNAMED
 
@@ -55,7 +55,8 @@ def worth_timing(
 
 
 def is_in(candidate: Candidate, release: tuple[int, ...]) -> bool:
+    checked = options.normalise(CUDA, (candidate.options or {}).items(), release)
     return all(
-        release >= (1, VALUE_SINCE.get((name, "1"), OPTIONS[CUDA][name].since))
-        for name in candidate.options or {}
+        release >= (1, options.first_minor_with(CUDA, name, value))
+        for name, value in checked.items()
     )
