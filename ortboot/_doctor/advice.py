@@ -64,7 +64,10 @@ def data_type(own: Sequence[str], other: Sequence[str], other_opset: int | None)
     )
 
 
-def on_changing_shapes(free_inputs: Sequence[str], release: tuple[int, ...]) -> tuple[str, ...]:
+def on_changing_shapes(
+    free_inputs: Sequence[str], release: tuple[int, ...], *, is_certain: bool
+) -> tuple[str, ...]:
+    subject = "The model's convolutions" if is_certain else "If the model has convolutions, they"
     if release >= FIRST_TO_KEEP_PLANS:
         does = f"plans each one for every new shape, and keeps only {PLANS_KEPT} shapes"
         remedy = f"Pad the inputs to at most {PLANS_KEPT} shapes"
@@ -76,7 +79,7 @@ def on_changing_shapes(free_inputs: Sequence[str], release: tuple[int, ...]) -> 
         does = "searches for each one's algorithm at every new shape, and keeps them all"
         remedy = "Pad the inputs to a few shapes"
     return (
-        f"The model's convolutions have free dimensions, from {' and '.join(free_inputs)}.",
+        f"{subject} have free dimensions, from {' and '.join(free_inputs)}.",
         f"This ONNX Runtime {does}, which can be far slower than the CPU.",
         f"{remedy}. `ortboot tune` measures it.",
     )

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Iterable, Iterator, NamedTuple
 from ortboot._doctor import advice
 from ortboot._doctor.advice import Reason
 from ortboot._doctor.findings import CpuOperator
-from ortboot._facts.operators import CONVOLUTIONS, DYNAMICALLY_QUANTISED
+from ortboot._facts.operators import DYNAMICALLY_QUANTISED
 from ortboot._machine.ort_install import release_of
 from ortboot._ort import graph as graphs
 from ortboot._ort import placement
 
 if TYPE_CHECKING:
     from ortboot._ort.graph import Graph
-    from ortboot._ort.placement import Loaded
+    from ortboot._ort.placement import Loaded, Placement
     from ortboot._ort.protocols import Ort, Providers
     from ortboot._ort.session_log import Node
 
@@ -32,13 +32,7 @@ def explain(
     free = [str(each) for each in loaded.inputs if each.is_free]
     graph = graphs.read(model) if nodes.cpu or free else None
 
-    notes: tuple[str, ...] = ()
-    if graph:
-        has_convolutions = graph.has_a_convolution_of_free_shape()
-    else:
-        has_convolutions = not CONVOLUTIONS.isdisjoint(nodes.gpu)
-    if free and has_convolutions and nodes.gpu:
-        notes = advice.on_changing_shapes(free, release_of(ort.__version__))
+    notes = _notes_on_shapes(free, nodes, graph, release_of(ort.__version__))
     if not nodes.cpu:
         return ModelFindings((), notes)
 
@@ -56,6 +50,21 @@ def explain(
     ]
     operators.sort(key=lambda operator: not operator.costly)
     return ModelFindings(tuple(operators), notes)
+
+
+def _notes_on_shapes(
+    free_inputs: list[str], nodes: Placement, graph: Graph | None, release: tuple[int, ...]
+) -> tuple[str, ...]:
+    if not free_inputs or not nodes.gpu:
+        return ()
+    is_affected: bool | None
+    if graph:
+        is_affected = graph.has_a_convolution_of_free_shape()
+    else:
+        is_affected = placement.convolves_on_the_gpu(nodes)
+    if is_affected is False:
+        return ()
+    return advice.on_changing_shapes(free_inputs, release, is_certain=is_affected is not None)
 
 
 def _each(nodes: Iterable[Node], reason: Reason) -> list[tuple[str, Reason]]:

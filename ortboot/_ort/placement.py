@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Iterable, Mapping, NamedTuple
 
+from ortboot._facts.operators import CONVOLUTIONS
 from ortboot._facts.providers import CPU
 from ortboot._ort import assignment, session_log, sessions, signature
 from ortboot._ort.session_log import UNNAMED, Log, Node
@@ -74,6 +75,13 @@ def summarise(placed: Iterable[tuple[str, Node]]) -> Placement:
         side[node.operator] += 1
     copies = Copies(to_cpu=gpu.pop(COPY_TO_CPU, 0), to_gpu=gpu.pop(COPY_TO_GPU, 0))
     return Placement(dict(gpu.most_common()), dict(cpu.most_common()), copies)
+
+
+def convolves_on_the_gpu(nodes: Placement) -> bool | None:
+    """None where ONNX Runtime has not named the operators."""
+    if UNNAMED in nodes.gpu:
+        return None
+    return not CONVOLUTIONS.isdisjoint(nodes.gpu)
 
 
 def cpu_nodes(final: Loaded, unfused: Loaded) -> CpuNodes:

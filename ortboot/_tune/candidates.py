@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple
 
-from ortboot._facts.operators import CONVOLUTIONS
 from ortboot._facts.providers import CUDA, SEARCH
 from ortboot._ort import defaults, options
-from ortboot._ort.placement import Placement
-from ortboot._ort.session_log import UNNAMED
+from ortboot._ort.placement import Placement, convolves_on_the_gpu
 
 GRAPH, NHWC, TF32 = "enable_cuda_graph", "prefer_nhwc", "use_tf32"
 
@@ -39,7 +37,7 @@ def worth_timing(
     placement: Placement, release: tuple[int, ...], has_one_shape: bool
 ) -> list[Candidate]:
     """The simplest first, which is the order of preference among equals."""
-    may_convolve = UNNAMED in placement.gpu or not CONVOLUTIONS.isdisjoint(placement.gpu)
+    may_convolve = convolves_on_the_gpu(placement) is not False
     has_copies = placement.copies.to_cpu or placement.copies.to_gpu
     can_be_a_graph = has_one_shape and placement.gpu and not has_copies
 

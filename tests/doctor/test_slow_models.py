@@ -169,6 +169,21 @@ def test_without_onnx_it_still_fails_and_names_the_extra(provider):
     assert (operator, cause) == ("MaxPool", "unknown") and "extra `onnx`" in remedy
 
 
+@pytest.mark.parametrize(
+    ("release", "opening"),
+    [("1.23.2", "If the model has convolutions"), ("1.32.0", "The model's convolutions")],
+    indirect=["release"],
+)
+def test_note_on_changing_shapes_without_onnx(provider, opening):
+    """Before 1.24, ONNX Runtime does not name the operators of a model that is all on the GPU."""
+    models.save(models.pooling(opset=17, width="width"), provider)
+    text = provider.run("""
+        sys.frozen, sys.modules["onnx"] = True, None
+        tell(str(ortboot.diagnose("model.onnx")))
+    """)
+    assert opening in text and "from x [1, 32, 64, width]" in text
+
+
 def test_note_on_changing_shapes_is_what_the_release_does(provider, release):
     fixed = models.save(models.pooling(opset=17), provider, "fixed.onnx")
     free = models.save(models.pooling(opset=17, width="width"), provider)
