@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,11 @@ from support import machine, stub_cuda
 from support.world import World
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# A background job ignores SIGINT, and nohup SIGHUP. So would each process that a test interrupts,
+# as an ignored signal is inherited; one with a handler is not.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -66,10 +66,18 @@ def is_as_before(project):
     return files == [PYPROJECT, LOCK]
 
 
-def start(world, *words, stdin=subprocess.DEVNULL, **env):
-    command = [world.python, "-m", "ortboot", "fix", *words]
+def start(world, *words, stdin=subprocess.DEVNULL, under=(), **env):
+    command = [*under, world.python, "-m", "ortboot", "fix", *words]
     pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, cwd=world.home, env={**world.env, **env}, **pipes)
+
+
+def hanging_installer(world, process):
+    """Waits for it, and gives its process id."""
+    mark = world.home / "hanging"
+    while process.poll() is None and not (mark.exists() and mark.read_text()):
+        time.sleep(0.05)
+    return int(mark.read_text())
 
 
 def test_it_shows_the_plan_applies_it_and_then_does_nothing(broken):
@@ -137,17 +145,24 @@ def test_failed_step_puts_the_files_back_and_says_what_was_done(project):
     assert "uv.lock" in rest and is_as_before(project)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_interrupt_ends_the_installer_and_puts_the_files_back(project, number):
-    mark = project.home / "hanging"
     with start(project, "--yes", HANGS_AT="sync") as process:
-        while process.poll() is None and not (mark.exists() and mark.read_text()):
-            time.sleep(0.05)
+        installer = hanging_installer(project, process)
         assert not is_as_before(project)
         process.send_signal(number)
         assert "it was interrupted" in process.stdout.read()
     assert process.returncode == 130 and is_as_before(project)
-    assert not os.path.exists(f"/proc/{mark.read_text()}")
+    assert not os.path.exists(f"/proc/{installer}")
+
+
+def test_under_nohup_a_closed_terminal_does_not_interrupt(project):
+    with start(project, "--yes", under=["nohup"], HANGS_AT="sync") as process:
+        installer = hanging_installer(project, process)
+        process.send_signal(signal.SIGHUP)
+        os.kill(installer, signal.SIGTERM)
+        assert f"ended with status {-signal.SIGTERM}" in process.stdout.read()
+    assert process.returncode == 1
 
 
 def test_file_that_is_edited_during_the_question_is_not_overwritten(project):
