@@ -39,27 +39,19 @@ if TYPE_CHECKING:
     from ortboot._doctor.report import Report
     from ortboot._plan.resolution import Plan
 else:
-    # A program that only calls preload() should not pay for importing the rest.
-    _HOMES = {
-        "Plan": "ortboot._plan.resolution",
-        "Report": "ortboot._doctor.report",
-        "create_session": "ortboot._api.session",
-        "diagnose": "ortboot._api.diagnose",
-        "is_available": "ortboot._api.session",
-        "patch": "ortboot._api.patch",
-        "preload": "ortboot._api.preload",
-        "provider_options": "ortboot._api.session",
-        "providers": "ortboot._api.session",
-        "require_gpu": "ortboot._api.session",
-        "resolve": "ortboot._api.preload",
-        "unpatch": "ortboot._api.patch",
-        "warm_up": "ortboot._api.session",
-    }
-
+    # A program that only calls preload() should not pay for importing the rest. Each import is a
+    # statement, because Nuitka and PyInstaller bundle only what they see imported.
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'ortboot' has no attribute {name!r}")
-        home = __import__(_HOMES[name], fromlist=[name])
+        if name in ("preload", "resolve", "Plan"):
+            import ortboot._api.preload as home
+        elif name in ("patch", "unpatch"):
+            import ortboot._api.patch as home
+        elif name in ("diagnose", "Report"):
+            import ortboot._api.diagnose as home
+        else:
+            import ortboot._api.session as home
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list:

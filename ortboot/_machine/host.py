@@ -63,8 +63,6 @@ def current_host(loaded: tuple[str, ...]) -> Host:
     else:
         system = sys.platform
         processor = os.uname().machine
-    executable = sys.executable or ""
-    frozen = getattr(sys, "frozen", False)
     python_path = [absolute(entry) for entry in sys.path if isinstance(entry, str)]
     return Host(
         system=system,
@@ -72,12 +70,21 @@ def current_host(loaded: tuple[str, ...]) -> Host:
         env=os.environ,
         python_path=tuple(filter(None, python_path)),
         prefixes=(sys.prefix, sys.base_prefix),
-        executable=executable,
-        bundle=getattr(sys, "_MEIPASS", os.path.dirname(executable)) if frozen else "",
+        executable=sys.executable or "",
+        bundle=bundle_folder(),
         loaded=loaded,
         root=ROOT,
         torch_is_imported="torch" in sys.modules,
     )
+
+
+def bundle_folder() -> str:
+    """Where a frozen app keeps its files, or "" in any other program."""
+    # Nuitka does not set sys.frozen, but gives each module that it has compiled this record.
+    is_nuitkas = getattr(globals().get("__compiled__"), "standalone", False)
+    if not is_nuitkas and not getattr(sys, "frozen", False):
+        return ""
+    return getattr(sys, "_MEIPASS", os.path.dirname(sys.executable or ""))
 
 
 def path_entries(env: Mapping[str, str], variable: str) -> list[str]:

@@ -11,6 +11,7 @@ from ortboot._log import log
 from ortboot._machine.host import read_text
 from ortboot._machine.ort_install import release_of
 from ortboot._ort import failures, sessions
+from ortboot._ort.smoke_models import WITH_CONV, WITHOUT_CONV
 from ortboot._problem import Failure, Problem
 
 if TYPE_CHECKING:
@@ -20,8 +21,7 @@ if TYPE_CHECKING:
 
     Inputs = Mapping[str, ndarray]
 
-# y = Abs(MatMul(Conv(x, w), m)), or without Conv. tests/support/smoke_models.py writes both.
-WITH_CONV, WITHOUT_CONV = "smoke.onnx", "smoke_no_conv.onnx"
+# y = Abs(MatMul(Conv(x, w), m)), or without Conv.
 SHAPES = {"x": (1, 8, 8, 8), "w": (8, 8, 3, 3), "m": (8, 8)}
 TOLERANCE = 0.01  # of the largest value; wide enough for TF32 and for FFT convolutions
 FAILED = Problem("smoke-failed", "The smoke model failed.")
@@ -53,9 +53,9 @@ def run_on_cpu(ort: Ort) -> None:
 def _check(
     conv: bool, run: Callable[[bytes, Inputs], ndarray], recognise: Callable[[str], Problem | None]
 ) -> None:
-    inputs = _inputs(conv)
+    model, inputs = WITH_CONV if conv else WITHOUT_CONV, _inputs(conv)
     try:
-        result = sessions.with_retries(lambda: run(_model(conv), inputs))
+        result = sessions.with_retries(lambda: run(model, inputs))
     except Exception as cause:
         if isinstance(cause, Failure) or not failures.is_its_own(cause):
             raise
@@ -110,12 +110,6 @@ def _infer_with_a_profile(
     if CPU in profile or (profile and CUDA not in profile):
         raise Failure(Problem("cpu-fallback", "ONNX Runtime ran the smoke model on the CPU."))
     return result
-
-
-def _model(conv: bool) -> bytes:
-    name = WITH_CONV if conv else WITHOUT_CONV
-    with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
-        return file.read()
 
 
 def _inputs(conv: bool) -> Inputs:

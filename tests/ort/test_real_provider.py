@@ -97,7 +97,7 @@ def test_smoke_model_with_a_node_on_the_cpu_is_no_proof(provider):
     (provider.home / "smoke.onnx").write_bytes(model.SerializeToString())
     problem = provider.run("""
         from ortboot._ort import smoke
-        smoke.WITH_CONV = os.path.abspath("smoke.onnx")
+        smoke.WITH_CONV = open("smoke.onnx", "rb").read()
         tell(attempt(ortboot.create_session, "model.onnx"))
     """)
     assert problem["code"] == "cpu-fallback"

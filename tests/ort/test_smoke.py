@@ -1,7 +1,5 @@
 """The smoke model, on the CPU wheel dressed up as a GPU wheel."""
 
-from pathlib import Path
-
 import onnx
 import pytest
 from support import smoke_models
@@ -15,7 +13,7 @@ SESSION = "ortboot.create_session('model.onnx')"
     "conv, operators", [(True, ["Conv", "MatMul", "Abs"]), (False, ["MatMul", "Abs"])]
 )
 def test_smoke_model_is_what_its_generator_makes(conv, operators):
-    shipped = onnx.load(str(Path(smoke.__file__).with_name(smoke_models.FILES[conv])))
+    shipped = onnx.load_from_string(smoke.WITH_CONV if conv else smoke.WITHOUT_CONV)
     onnx.checker.check_model(shipped, full_check=True)
     assert shipped == smoke_models.build(conv)
     assert (shipped.ir_version, shipped.opset_import[0].version) == (6, 11)

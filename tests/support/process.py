@@ -2,12 +2,13 @@
 
 import json
 import os
-import shutil
 import subprocess
 import textwrap
 from pathlib import Path
 
-from .machine import REPO, shown
+from ortboot._ort.smoke_models import WITH_CONV
+
+from .machine import shown
 
 # What would let the developer's own set-up into a test.
 FOREIGN = ("CUDA", "CUDNN", "CONDA", "NVIDIA", "ORT", "LD_", "PYTHON", "KUBERNETES", "VIRTUAL_ENV")
@@ -30,7 +31,7 @@ class Environment:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
         self.env.pop("container", None)
         self.env["ORT_DISABLE_TELEMETRY"] = "1"
-        shutil.copy(REPO / "ortboot" / "_ort" / "smoke.onnx", self.home / "model.onnx")
+        (self.home / "model.onnx").write_bytes(WITH_CONV)
 
     def command(self, *words, **env):
         return subprocess.run(

@@ -6,7 +6,11 @@ from onnx import TensorProto, helper
 
 from ortboot._ort import smoke
 
-FILES = {True: smoke.WITH_CONV, False: smoke.WITHOUT_CONV}
+HEADING = '''"""The smoke models, as tests/support/smoke_models.py writes them.
+
+They are code rather than files, so that they come along in a zip and in any frozen app.
+"""
+'''
 
 
 def build(conv):
@@ -23,6 +27,12 @@ def build(conv):
     return helper.make_model(graph, ir_version=6, opset_imports=[helper.make_opsetid("", 11)])
 
 
+def assignment(name, data):
+    rows = [f'    "{data[at : at + 44].hex()}"\n' for at in range(0, len(data), 44)]
+    return f"{name} = bytes.fromhex(\n{''.join(rows)})\n"
+
+
 if __name__ == "__main__":
-    for conv, name in FILES.items():
-        Path(smoke.__file__).with_name(name).write_bytes(build(conv).SerializeToString())
+    names = {"WITH_CONV": True, "WITHOUT_CONV": False}
+    parts = [assignment(name, build(conv).SerializeToString()) for name, conv in names.items()]
+    Path(smoke.__file__).with_name("smoke_models.py").write_text("\n".join([HEADING, *parts]))

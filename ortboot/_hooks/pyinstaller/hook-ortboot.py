@@ -1,11 +1,11 @@
-"""Put the smoke models, ONNX Runtime's providers and the libraries in the plan into an app."""
+"""Put ONNX Runtime's providers and the libraries in the plan into an app."""
 
 import glob
 import logging
 import os
 import sys
 
-from PyInstaller.utils.hooks import collect_data_files, collect_dynamic_libs
+from PyInstaller.utils.hooks import collect_dynamic_libs
 
 import ortboot
 from ortboot._facts.libraries import FOUND_BESIDE, stem_of
@@ -16,7 +16,7 @@ for problem in plan.problems:
     logging.getLogger("PyInstaller").warning("ortboot: the app may not run on a GPU: %s", problem)
 
 hiddenimports = ["onnxruntime", "numpy"]
-datas = collect_data_files("ortboot", includes=["**/*.onnx"])
+datas = []
 binaries = collect_dynamic_libs("onnxruntime")
 
 # ortboot reads these rather than importing them, so the compiled copies are not enough.
