@@ -9,6 +9,7 @@ class Gpu(NamedTuple):
     id: int
     name: str
     arch: int  # 86 for compute capability 8.6; 0 if the driver would not say
+    uuid: str = ""  # as nvidia-smi writes it
 
     @property
     def capability(self) -> str:

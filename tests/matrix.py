@@ -20,7 +20,8 @@ from ortboot._machine.ort_install import installed_release
 from ortboot._ort import options
 from onnxruntime.capi import _pybind_state as binding
 release = installed_release()
-SAMPLES = {"flag": ["yes", "no"], "switch": [1, 0], "count": [1], "integer": [1],
+SAMPLES = {"flag": ["yes", "no"], "switch": [1, 0], "count": [1], "device": [1],
+           "integer": [1],
            "bytes": ["64MiB"], "address": [0], "stream": [0], "text": ["text"]}
 UNKNOWN = ("Unknown provider option", "Invalid TensorRT EP option")
 REFUSED = ("Failed to parse", "The value for the key", "prefer_nhwc", "Invalid")

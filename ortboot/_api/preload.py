@@ -32,12 +32,12 @@ def preload(
         request = LibraryRequest.from_arguments(search_paths, cudnn, tensorrt)
     with ExplainFailures(request):
         resolution = libraries.preload(state.current(), request, despite_problems=not strict)
-        if strict and resolution.problems:
-            raise Failure(resolution.problems[0])
+        if strict and resolution.obstacles:
+            raise Failure(resolution.obstacles[0])
         return _plan_of(resolution)
 
 
 def _plan_of(resolution: Resolution) -> Plan:
-    if not resolution.problems:
+    if not resolution.obstacles:
         return resolution.plan
-    return resolution.plan._replace(problems=errors_for(resolution.problems, resolution.request))
+    return resolution.plan._replace(problems=errors_for(resolution.obstacles, resolution.request))

@@ -5,24 +5,25 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
-from ortboot._api.explain import ExplainFailures, error_for
-from ortboot._api.preload import preload
+from ortboot._api import fallback as fallbacks
+from ortboot._api.explain import ExplainFailures
 from ortboot._cuda import liveness
-from ortboot._errors import FallbackWarning
-from ortboot._facts.providers import CPU, CUDA, TENSORRT
-from ortboot._facts.releases import FIRST_WITH_OPTIONS_IN_PROVIDERS
+from ortboot._facts.providers import CPU, CUDA
+from ortboot._facts.releases import (
+    FIRST_TO_TAKE_THE_PLUGIN_BY_NAME,
+    FIRST_WITH_OPTIONS_IN_PROVIDERS,
+)
 from ortboot._log import log, warn
 from ortboot._machine import limits
-from ortboot._machine.ort_install import installed_release
-from ortboot._ort import defaults
+from ortboot._ort import defaults, plugins
 from ortboot._ort import providers as ort_providers
 from ortboot._ort import request as requests
 from ortboot._ort.model import as_source
-from ortboot._ort.options import device_number
-from ortboot._ort.sessions import construct, require_provider
+from ortboot._ort.options import as_device
+from ortboot._ort.sessions import construct, require_a_gpu
 from ortboot._plan.resolution import LibraryRequest
 from ortboot._problem import Failure, bad_option
-from ortboot._process import head_start, libraries, sessions, state
+from ortboot._process import choice, head_start, libraries, preset, sessions, state
 from ortboot._process.interrupts import may_be_from_a_handler, undisturbed
 
 if TYPE_CHECKING:
@@ -30,14 +31,13 @@ if TYPE_CHECKING:
     import onnxruntime
 
     from ortboot._ort.protocols import Ort, Session
+    from ortboot._plan.devices import DeviceId
     from ortboot._plan.resolution import Paths
-
-CALLERS_FAULT = ("bad-option", "bad-model")  # the CPU would fare no better
 
 
 def create_session(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto,
-    device_id: int | None = None,
+    device_id: DeviceId | None = None,
     *,
     provider_options: Any = None,
     providers: Any = None,
@@ -53,60 +53,71 @@ def create_session(
     model once per device: True in this process, "isolated" in a child first, False not at all.
     """
     with ExplainFailures():
-        _check_arguments(fallback, validate, sess_options)
+        may_fall_back = fallbacks.is_allowed(fallback)
+        _check_arguments(validate, sess_options)
         process, source = state.current(), as_source(model)
         given = requests.collect(providers, provider_options)
-        release = _release()
+        release = sessions.release(process)
         request = requests.build(given, device_id, tensorrt, release)
         request = defaults.added_to(request, release, sess_options)
         wanted = LibraryRequest.from_arguments(search_paths, request.cudnn, request.tensorrt)
-
-    def build(ort: Ort) -> Session:
-        options = sessions.recording(process, ort, sess_options)
-        return construct(ort, source, options, request.providers)
+    # As in ONNX Runtime, providers that are named in the call count for more than those of options.
+    names_providers = providers is not None or bool(provider_options) or tensorrt
+    isolated = validate == "isolated" or (process.child_has_crashed and (validate or may_fall_back))
+    smoke = bool(validate)
 
     with ExplainFailures(wanted):
         try:
-            if validate == "isolated" or (process.child_has_crashed and (validate or fallback)):
-                from ortboot._process import isolation
+            if sess_options and plugins.has_callers_providers(sess_options) and not names_providers:
+                device = None if device_id is None else request.device
+                session = preset.session(process, wanted, device, source, sess_options, smoke=smoke)
+            else:
+                if isolated:
+                    from ortboot._process import isolation
 
-                isolation.prove_in_child(process, wanted, request.device_id)
-            session = sessions.on_gpu(
-                process,
-                wanted,
-                request.device_id,
-                build,
-                model=source,
-                sess_options=sess_options,
-                smoke=bool(validate),
-            )
+                    isolation.prove_in_child(process, wanted, request.device)
+                session = _on_cuda(request, wanted, source, sess_options, smoke)
         except Failure as failure:
-            if fallback is None or failure.problem.code in CALLERS_FAULT:
+            if not may_fall_back or fallbacks.is_pointless_after(failure):
                 raise
             return _fall_back(failure, wanted, source, sess_options)
         sessions.hand_over(session, request, source)
         return session
 
 
-def provider_options(device_id: int = 0, **options: object) -> dict[str, str]:
-    """CUDA options, checked and in the installed ONNX Runtime's spelling. Needs no GPU."""
+def provider_options(device_id: DeviceId = 0, **options: object) -> dict[str, str]:
+    """CUDA options, checked and in the installed ONNX Runtime's spelling.
+
+    Needs no GPU, unless it is to find the one that "auto" or a UUID stands for.
+    """
     with ExplainFailures():
-        return _cuda_request(device_id, options).providers[CUDA]
+        request = _cuda_request(device_id, options)
+        return request.on(choice.number_of(state.current(), request.device)).providers[CUDA]
 
 
-def providers(device_id: int = 0, **options: object) -> list[Any]:
+def providers(device_id: DeviceId = 0, **options: object) -> list[Any]:
     """Preload, and return a `providers` argument for a library that creates its own session."""
     with ExplainFailures():
-        request, release = _cuda_request(device_id, options), _release()
-        bare = request.providers[CUDA] == {"device_id": "0"}
-        if not bare and release and release < FIRST_WITH_OPTIONS_IN_PROVIDERS:
+        process, request = state.current(), _cuda_request(device_id, options)
+        release, wanted = sessions.release(process), LibraryRequest(cudnn=request.cudnn)
+        has_options = request.providers[CUDA] != {"device_id": "0"}
+        if has_options and release and release < FIRST_WITH_OPTIONS_IN_PROVIDERS:
             summary = "ONNX Runtime 1.6 takes no options in providers; see provider_options()."
             raise bad_option(summary)
-        preload(cudnn=request.cudnn)
-        return [CUDA if bare else (CUDA, request.providers[CUDA]), CPU]
+    with ExplainFailures(wanted):
+        loaded = libraries.preload(process, wanted, despite_problems=False)
+        if loaded.problems:
+            raise Failure(loaded.problems[0])
+        number = choice.number_of(process, request.device)
+        if loaded.ort.uses_plugin:
+            _register_plugin(wanted, number, release)
+        values = request.on(number).providers[CUDA]
+        # A plugin's default is the first GPU that it lists, which need not be CUDA's first.
+        is_the_default = values == {"device_id": "0"} and not loaded.ort.uses_plugin
+        return [CUDA if is_the_default else (CUDA, values), CPU]
 
 
-def require_gpu(session: onnxruntime.InferenceSession, device_id: int | None = None) -> None:
+def require_gpu(session: onnxruntime.InferenceSession, device_id: DeviceId | None = None) -> None:
     """Raise unless a session is on the GPU, on that one if given, and the GPU still answers.
 
     Quick enough for a liveness probe, and safe while other threads run the session.
@@ -115,10 +126,9 @@ def require_gpu(session: onnxruntime.InferenceSession, device_id: int | None = N
         if not hasattr(session, "get_providers"):
             kind = type(session).__name__
             raise bad_option(f"require_gpu needs an InferenceSession, not {kind}.")
-        device = None if device_id is None else device_number(device_id)
-        provider = TENSORRT if TENSORRT in session.get_providers() else CUDA
-        device = require_provider(session, provider, device)
         process = state.current()
+        device = None if device_id is None else choice.number_of(process, as_device(device_id))
+        device = require_a_gpu(session, device)
         driver = process.driver
         if driver.library is not None or undisturbed(process, driver.open_if_loaded):
             problem = liveness.problem(driver, device)
@@ -126,7 +136,7 @@ def require_gpu(session: onnxruntime.InferenceSession, device_id: int | None = N
                 raise Failure(problem)
 
 
-def is_available(device_id: int = 0) -> bool:
+def is_available(device_id: DeviceId = 0) -> bool:
     """Whether the smoke model runs on that GPU. Safe before `fork` where there can be a child.
 
     A fault gives False, not an error. A mistake in the argument or a variable also warns.
@@ -134,7 +144,8 @@ def is_available(device_id: int = 0) -> bool:
     try:
         from ortboot._process import isolation
 
-        isolation.require_available(state.current(), device_number(device_id))
+        process = state.current()
+        isolation.require_available(process, choice.number_of(process, as_device(device_id)))
     except Exception as raised:
         is_ours = isinstance(raised, Failure) or limits.from_exception(raised)
         if not is_ours and may_be_from_a_handler(raised):
@@ -146,20 +157,38 @@ def is_available(device_id: int = 0) -> bool:
     return True
 
 
-def warm_up(device_id: int = 0) -> None:
+def warm_up(device_id: DeviceId = 0) -> None:
     """Start the driver and load the libraries in the background; errors come with the session."""
     with ExplainFailures():
-        process, device = state.current(), device_number(device_id)
-        undisturbed(process, lambda: head_start.warm_up(process, device))
+        process = state.current()
+        number = choice.settled(process, as_device(device_id))
+        undisturbed(process, lambda: head_start.warm_up(process, number))
 
 
-def _check_arguments(fallback: object, validate: object, sess_options: object) -> None:
-    if fallback not in (None, "cpu"):
-        raise bad_option(f"fallback must be None or 'cpu', not {fallback!r}.")
+def _check_arguments(validate: object, sess_options: object) -> None:
     if validate not in (True, False, "isolated"):
         raise bad_option(f"validate must be True, False or 'isolated', not {validate!r}.")
     if sess_options is not None and not hasattr(sess_options, "graph_optimization_level"):
         raise bad_option(f"sess_options must be onnxruntime.SessionOptions, not {sess_options!r}.")
+
+
+def _on_cuda(
+    request: requests.SessionRequest,
+    wanted: LibraryRequest,
+    model: str | bytes,
+    sess_options: onnxruntime.SessionOptions | None,
+    smoke: bool,
+) -> Session:
+    process = state.current()
+    number = sessions.choose_gpu(process, wanted, request.device)
+
+    def build(ort: Ort) -> Session:
+        options = sessions.recording(process, ort, sess_options)
+        return construct(ort, model, options, request.on(number).providers)
+
+    return sessions.on_gpu(
+        process, wanted, number, build, model=model, sess_options=sess_options, smoke=smoke
+    )
 
 
 def _fall_back(
@@ -175,19 +204,21 @@ def _fall_back(
         if not isolation.cpu_works_in_child(process, wanted):
             raise failure
     session = sessions.on_cpu(process, wanted, model, sess_options)
-    error = error_for(failure, wanted)
-    warn(FallbackWarning(f"Running on the CPU, because: {error}", cause=error))
+    fallbacks.announce(failure, wanted)
     return session
 
 
-def _release() -> tuple[int, ...]:
-    if ort_providers.is_imported():  # and so no file is read
-        return installed_release()
-    return undisturbed(state.current(), installed_release)
+def _register_plugin(wanted: LibraryRequest, device_id: int, release: tuple[int, ...]) -> None:
+    """Until then its name means nothing, and a library's session would be on the CPU."""
+    if release < FIRST_TO_TAKE_THE_PLUGIN_BY_NAME:
+        _, minor = FIRST_TO_TAKE_THE_PLUGIN_BY_NAME
+        summary = f"Before 1.{minor}, ONNX Runtime does not take the CUDA plugin in providers."
+        raise bad_option(summary, "Upgrade it, or use create_session() or patch().")
+    sessions.prove(state.current(), wanted, device_id, sess_options=None)
 
 
-def _cuda_request(device_id: int, options: dict[str, object]) -> requests.SessionRequest:
-    release = _release()
+def _cuda_request(device_id: DeviceId, options: dict[str, object]) -> requests.SessionRequest:
+    release = sessions.release(state.current())
     given = requests.collect([(CUDA, options)], None)
     request = requests.build(given, device_id, tensorrt=False, release=release)
     if not release:  # no spelling can be right for an ONNX Runtime that is not there

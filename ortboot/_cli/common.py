@@ -5,13 +5,20 @@ from __future__ import annotations
 import argparse
 import signal
 
+from ortboot._ort.options import as_device
+from ortboot._plan.devices import Device
+from ortboot._problem import Failure
+
 SUCCESS = 0
 PROBLEM = 1
 WRONG_CALL = 2  # as argparse has it
 INTERRUPTED = 128 + signal.SIGINT  # as shells have it
 
+OTHER_NAMES = "cuda:N, its UUID or auto"
 
-def device(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a GPU's number")
-    return int(text)
+
+def device(text: str) -> Device:
+    try:
+        return as_device(text)
+    except Failure:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a GPU's number, {OTHER_NAMES}") from None

@@ -19,7 +19,7 @@ FIRST_SIGNS_OF_LIFE, THEN_EVERY = (3, 10), 30  # seconds
 def set_up(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="also show where its nodes run, and why")
     parser.add_argument(
-        "--device", type=common.device, default=0, metavar="N", help="the GPU to check"
+        "--device", type=common.device, default=0, help=f"the GPU: N, {common.OTHER_NAMES}"
     )
     parser.add_argument("--json", action="store_true", help="print only JSON")
     demands = parser.add_mutually_exclusive_group()

@@ -31,7 +31,9 @@ def set_up(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.npz",
         help="real inputs, from numpy.savez; may be repeated",
     )
-    parser.add_argument("--device", type=common.device, default=0, metavar="N", help="the GPU")
+    parser.add_argument(
+        "--device", type=common.device, default=0, help=f"the GPU: N, {common.OTHER_NAMES}"
+    )
     parser.add_argument("--json", action="store_true", help="print only JSON")
     parser.set_defaults(command=main)
 

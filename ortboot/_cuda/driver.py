@@ -25,6 +25,7 @@ from ortboot._target import DriverInfo, Gpu
 COMPUTE_MODE, COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 20, 75, 76  # CUdevice_attribute
 CU_COMPUTEMODE_PROHIBITED = 2
 LONGEST_TEXT = 256  # for a GPU's name or bus address
+UUID_SIZE = 16  # bytes
 
 
 class Memory(NamedTuple):
@@ -113,14 +114,15 @@ class Driver:
             raise self._failure(driver_problems.init_failed, status or NO_DEVICE)
         return [self._describe(device_id) for device_id in range(count.value)]
 
-    def start_early(self, device_id: int) -> None:
+    def start_early(self, device_id: int | None) -> None:
         """The slow parts of `start` and `context`, in few calls, as each waits for the GIL."""
         status = self._init()
         if status == SUCCESS:
-            status = self.call("cuDeviceGet", byref(c_int()), device_id)
+            status = self.call("cuDeviceGet", byref(c_int()), device_id or 0)
         if status != SUCCESS:
             raise RuntimeError(f"CUDA failure {status}")
-        self.context(device_id)
+        if device_id is not None:
+            self.context(device_id)
 
     def context(self, device_id: int) -> c_void_p:
         """The primary context, which ONNX Runtime will share. Kept: making it is the slow part."""
@@ -211,7 +213,23 @@ class Driver:
         self.call("cuDeviceGetName", name, len(name), device)
         major = self._attribute(COMPUTE_CAPABILITY_MAJOR, device)
         minor = self._attribute(COMPUTE_CAPABILITY_MINOR, device)
-        return Gpu(device_id, name.value.decode(errors="replace"), major * 10 + minor)
+        arch = major * 10 + minor
+        return Gpu(device_id, name.value.decode(errors="replace"), arch, self._uuid(device))
+
+    def _uuid(self, device: c_int) -> str:
+        """The newer call differs from the older only in giving a MIG instance its own."""
+        card = self._uuid_from("cuDeviceGetUuid", device)
+        instance = self._uuid_from("cuDeviceGetUuid_v2", device) or card
+        if not instance:
+            return ""
+        return f"MIG-{instance}" if card and card != instance else f"GPU-{instance}"
+
+    def _uuid_from(self, function: str, device: c_int) -> str:
+        buffer = ctypes.create_string_buffer(UUID_SIZE)
+        if self.call(function, buffer, device) != SUCCESS:
+            return ""
+        raw = buffer.raw  # the module uuid is slow to import, and this runs in a job
+        return "-".join(part.hex() for part in (raw[:4], raw[4:6], raw[6:8], raw[8:10], raw[10:]))
 
     def _failure(self, explain: Callable[[Host, str, int, str], Problem], status: int) -> Failure:
         shortage = driver_problems.too_few_descriptors(status)

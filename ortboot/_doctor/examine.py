@@ -40,11 +40,13 @@ class Question(NamedTuple):
     model: str | bytes | None
     providers: Providers  # for the model's session
     libraries: LibraryRequest
+    # Why "auto" or a UUID led to no GPU. The first then stands in for it, but runs no model.
+    no_such_gpu: Problem | None = None
 
 
 def nothing_yet(question: Question) -> Findings:
     python = PythonFacts(platform.python_version(), sys.executable)
-    return Findings(Facts(python, question.device_id))
+    return Findings(Facts(python, None if question.no_such_gpu else question.device_id))
 
 
 def examine(question: Question, send: child.Send[Findings]) -> Findings:
@@ -90,7 +92,8 @@ class _Doctor:
         self._attempt("asking for the GPUs' free memory", self._describe_memory)
 
         for check in checks.ALL:
-            if not (check.only_if_sound and self._problems):
+            is_sound = not self._problems and not self._question.no_such_gpu
+            if is_sound or not check.only_if_sound:
                 self._check(check)
         self._attempt("loading the model", self._place_model)
         return self._findings()
@@ -132,9 +135,11 @@ class _Doctor:
         if driver:
             cuda = "{}.{}".format(*driver.cuda) if driver.cuda else None
             self._note(driver=DriverFacts(driver_release(driver.path), cuda, driver.path))
-        self._note(
-            gpus=tuple(GpuFacts(gpu.id, gpu.name, gpu.capability) for gpu in self._exam.gpus)
-        )
+        gpus = [
+            GpuFacts(gpu.id, gpu.name, gpu.capability, uuid=gpu.uuid or None)
+            for gpu in self._exam.gpus
+        ]
+        self._note(gpus=tuple(gpus))
 
     def _describe_memory(self) -> None:
         gpus = []

@@ -41,6 +41,7 @@ class GpuFacts:
     compute_capability: str
     free_memory: int | None = None
     total_memory: int | None = None
+    uuid: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Facts:
     """Each default stands for a check that was never reached."""
 
     python: PythonFacts
-    device_id: int
+    device_id: int | None  # None if "auto" or a UUID led to no GPU
     onnxruntime: OrtFacts | None = None
     driver: DriverFacts | None = None
     gpus: tuple[GpuFacts, ...] = ()

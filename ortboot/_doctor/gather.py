@@ -26,6 +26,8 @@ def gather(
         log(isolation.EXCLUSIVE_GPU)
         findings = _run_here(process, examine, question)
     findings = _with_problems(findings, own)
+    if question.no_such_gpu:
+        findings = _with_problems(findings, (question.no_such_gpu,))
     if not (try_cpu and findings.problems):
         return findings
 

@@ -55,7 +55,7 @@ def _sections(report: Report, verbose: bool) -> Iterator[tuple[str, list[str]]]:
     yield "ONNX Runtime", [_onnxruntime(report.onnxruntime)]
     yield "Driver", [_driver(report.driver)]
     for gpu in report.gpus:
-        yield f"GPU {gpu.id}", [_gpu(gpu)]
+        yield f"GPU {gpu.id}", [_gpu(gpu), gpu.uuid] if verbose and gpu.uuid else [_gpu(gpu)]
     yield "Libraries", _libraries(report, verbose)
     passed = {"gpu": f"passed on GPU {report.device_id}", "cpu": "passed on the CPU"}
     yield "Smoke model", [passed.get(report.smoke, report.smoke)]

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
+TENSORRT_RTX = "NvTensorRTRTXExecutionProvider"
 CPU = "CPUExecutionProvider"
+ON_THE_GPU = (TENSORRT, TENSORRT_RTX, CUDA)  # in their usual order of precedence
 
 SEARCH, STREAM = "cudnn_conv_algo_search", "user_compute_stream"
 
@@ -22,7 +24,7 @@ class Option(NamedTuple):
 
 OPTIONS = {
     CUDA: {
-        "device_id": Option("count", 0),
+        "device_id": Option("device", 0),
         "gpu_mem_limit": Option("bytes", 0),
         "arena_extend_strategy": Option(("kNextPowerOfTwo", "kSameAsRequested"), 0),
         "cudnn_conv_algo_search": Option(
@@ -53,7 +55,7 @@ OPTIONS = {
         "min_num_runs_before_cuda_graph_capture": Option("count", 32, None, True),
     },
     TENSORRT: {
-        "device_id": Option("count", 0),
+        "device_id": Option("device", 0),
         "trt_max_partition_iterations": Option("count", 0),
         "trt_min_subgraph_size": Option("count", 0),
         "trt_max_workspace_size": Option("bytes", 0),
@@ -102,3 +104,13 @@ OPTIONS = {
 RENAMED = {"gpu_mem_limit": ("cuda_mem_limit", 8), "tunable_op_enable": ("tunable_op_enabled", 15)}
 # Values that released wheels refuse for a while after the name has arrived.
 VALUE_SINCE = {("prefer_nhwc", "1"): 21}
+# What the CUDA plugin's source reads. It ignores any other name, and yet echoes it.
+# https://github.com/microsoft/onnxruntime/tree/main/onnxruntime/core/providers/cuda/plugin
+READ_BY_THE_PLUGIN = (
+    *("device_id", "prefer_nhwc", "use_tf32", "sdpa_kernel", "fuse_conv_bias", "enable_cudnn"),
+    *(SEARCH, "cudnn_conv_use_max_workspace", "cudnn_conv1d_pad_to_nc1d"),
+    *("enable_cuda_graph", "min_num_runs_before_cuda_graph_capture"),
+    *(STREAM, "has_user_compute_stream", "do_copy_in_default_stream"),
+    "use_ep_level_unified_stream",
+    *("gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache"),
+)

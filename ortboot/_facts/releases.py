@@ -22,6 +22,8 @@ PROVIDER_FILES = {
     "linux": "libonnxruntime_providers_{}.so",
     "windows": "onnxruntime_providers_{}.dll",
 }
+# The modules of plugins. Each holds a file that is named in the same way.
+CUDA_PLUGIN, RTX_PLUGIN = "onnxruntime_ep_cuda", "onnxruntime_ep_nv_tensorrt_rtx"
 # ORT 1.11 to 1.15 set these if they are imported before their libraries can be found.
 CUDA_UNAVAILABLE = "ORT_CUDA_UNAVAILABLE"
 TENSORRT_UNAVAILABLE = "ORT_TENSORRT_UNAVAILABLE"
@@ -32,6 +34,7 @@ FIRST_FOR_NUMPY_2 = (1, 19)
 LAST_CUDA_WITH_NUMPY_1 = 11  # PyPI's builds for it all came before that
 FIRST_WITH_CUDNN_PLANS = (1, 20)  # for convolutions, in place of algorithms chosen by trial
 FIRST_TO_LOG_PLACEMENT_BY_SESSION = (1, 21)  # before, the reasons went to the global logger
-FIRST_WITH_ENABLE_FALLBACK = (1, 23)  # a keyword of InferenceSession
+FIRST_FOR_THE_CUDA_PLUGIN = (1, 24, 4)
+FIRST_TO_TAKE_THE_PLUGIN_BY_NAME = (1, 28)  # in `providers`; before, only through SessionOptions
 FIRST_TO_WARN_OF_DEVICE_ID = (1, 28)  # "No registered plugin EP device found"
 FIRST_TO_KEEP_PLANS, PLANS_KEPT = (1, 32), 8  # before, each convolution kept only its last

@@ -29,6 +29,9 @@ def locate(package: str) -> str:
     for finder in list(sys.meta_path):
         spec = finder.find_spec(package, None) if hasattr(finder, "find_spec") else None
         if spec:
+            folder, file = os.path.split(spec.origin or "")
+            if file == "__init__.py":  # Nuitka's finder names no folder
+                return str(folder)
             return next(iter(spec.submodule_search_locations or ()), spec.origin or "")
     return ""
 

@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 from ortboot import _binary
 from ortboot._facts.libraries import family_of, major_of
-from ortboot._facts.releases import FIRST_FOR_NUMPY_2, PROVIDER_FILES
+from ortboot._facts.releases import (
+    CUDA_PLUGIN,
+    FIRST_FOR_NUMPY_2,
+    FIRST_FOR_THE_CUDA_PLUGIN,
+    PROVIDER_FILES,
+    RTX_PLUGIN,
+)
 from ortboot._machine import loader_path, modules
 from ortboot._machine.host import Host, absolute, list_folder, numbers, read_text
 
@@ -35,7 +41,10 @@ class OrtInstall(NamedTuple):
 
     numpy: str = ""  # NumPy's version, looked up only for a release that predates NumPy 2
     numpy_on_disk: str = ""  # differs from that if NumPy has been replaced since its import
-    cuda_plugin: bool = False  # whether onnxruntime_ep_cuda is beside a build without CUDA
+
+    cuda_plugin: str = ""  # its file, if it is installed beside a build without CUDA
+    rtx_runtime: str = ""  # the name of the CUDA runtime that the TensorRT RTX plugin links
+    rtx_own_runtime: str = ""  # the path of its own copy, which the loader does not find
 
     @property
     def capi(self) -> str:
@@ -45,8 +54,13 @@ class OrtInstall(NamedTuple):
     def predates_numpy_2(self) -> bool:
         return predates_numpy_2(self.version)
 
+    @property
+    def uses_plugin(self) -> bool:
+        return bool(self.provider) and self.provider == self.cuda_plugin
+
     def __str__(self) -> str:
-        build = f" (CUDA {self.cuda})" if self.cuda else ""
+        kind = " plugin" if self.uses_plugin else ""
+        build = f" (CUDA {self.cuda}{kind})" if self.cuda else ""
         return f"ONNX Runtime {self.version}".rstrip() + build
 
 
@@ -65,7 +79,11 @@ def predates_numpy_2(version: str) -> bool:
 
 
 def installed_release() -> tuple[int, ...]:
-    return release_of(modules.version_of("onnxruntime"))
+    version = modules.imported_version("onnxruntime")
+    folder = "" if version else modules.locate("onnxruntime")
+    if folder:
+        version = _version(folder, list_folder(os.path.join(folder, "capi")))
+    return release_of(version)
 
 
 def installed(host: Host) -> OrtInstall:
@@ -77,8 +95,6 @@ def installed(host: Host) -> OrtInstall:
     if ort.predates_numpy_2:
         on_disk = modules.version_on_disk("numpy")
         ort = ort._replace(numpy=modules.version_of("numpy"), numpy_on_disk=on_disk)
-    if not ort.provider:
-        ort = ort._replace(cuda_plugin=bool(modules.locate("onnxruntime_ep_cuda")))
     return ort
 
 
@@ -89,7 +105,8 @@ def read(host: Host, folder: str) -> OrtInstall:
     if host.system not in PROVIDER_FILES:
         return ort
     try:
-        return _with_providers(ort, PROVIDER_FILES[host.system])
+        ort = _with_rtx_plugin(_with_providers(ort, PROVIDER_FILES[host.system]), host)
+        return ort if ort.provider else _with_cuda_plugin(ort, host)
     except _Unusable as unusable:
         if isinstance(unusable.__cause__, _binary.Forbidden):
             return ort._replace(forbidden=unusable.path)
@@ -131,13 +148,13 @@ def _extension(capi: str, files: tuple[str, ...]) -> str:
 
 def _with_providers(ort: OrtInstall, file_pattern: str) -> OrtInstall:
     provider = os.path.join(ort.capi, file_pattern.format("cuda"))
-    linked, provider_rpath = _links(ort, provider)
-    at_import, extension_rpath = _links(ort, ort.extension)
+    linked, provider_rpath = _links(provider)
+    at_import, extension_rpath = _links(ort.extension)
     if not os.path.exists(provider):
         provider = ort.extension if at_import else ""  # 1.6 and 1.7 have CUDA in the extension
     try:
         tensorrt_provider = os.path.join(ort.capi, file_pattern.format("tensorrt"))
-        tensorrt, tensorrt_rpath = _links(ort, tensorrt_provider)
+        tensorrt, tensorrt_rpath = _links(tensorrt_provider)
     except _Unusable:
         tensorrt, tensorrt_rpath = (), ()  # only a reason to refuse those who ask for TensorRT
 
@@ -157,9 +174,44 @@ def _with_providers(ort: OrtInstall, file_pattern: str) -> OrtInstall:
     )
 
 
-def _links(ort: OrtInstall, path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _with_cuda_plugin(ort: OrtInstall, host: Host) -> OrtInstall:
+    name, module = PROVIDER_FILES[host.system].format("cuda"), modules.locate(CUDA_PLUGIN)
+    # The program may have registered a copy from anywhere.
+    paths = [path for path in host.loaded if os.path.basename(path) == name]
+    paths = [path for path in paths if os.path.dirname(path) != os.path.realpath(ort.capi)]
+    path = os.path.join(absolute(module), name) if module else next(iter(paths), "")
+    is_too_old = bool(ort.version) and numbers(ort.version) < FIRST_FOR_THE_CUDA_PLUGIN
+    if is_too_old or not os.path.lexists(path):
+        return ort._replace(cuda_plugin=path)
+    linked, rpath = _links(path)
+    return ort._replace(
+        cuda=_cuda_major(ort, linked),
+        provider=path,
+        stamp=stamp_of(path),
+        linked=linked,
+        rpath=rpath,
+        cuda_plugin=path,
+    )
+
+
+def _with_rtx_plugin(ort: OrtInstall, host: Host) -> OrtInstall:
+    folder = modules.locate(RTX_PLUGIN)
+    if not folder:
+        return ort
+    folder, file = absolute(folder), PROVIDER_FILES[host.system].format("nv_tensorrt_rtx")
+    try:
+        linked, _ = _links(os.path.join(folder, file))
+    except _Unusable:
+        return ort  # its registration will say so, and CUDA does not depend on it
+    name = next((name for name in linked if family_of(name) == "cudart"), "")
+    copies = [copy for copy in list_folder(folder) if name and copy.startswith(name)]
+    own = os.path.join(folder, copies[0]) if copies else ""
+    return ort._replace(rtx_runtime=name, rtx_own_runtime=own)
+
+
+def _links(path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The NVIDIA libraries that one of ORT's files links, and where it has the loader look."""
-    if os.path.basename(path) not in ort.files:
+    if not os.path.lexists(path):
         return (), ()
     try:
         binary = _binary.read(path)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ortboot._errors import SlowModelWarning
 from ortboot._facts.operators import HEAVY
 from ortboot._facts.providers import CPU
-from ortboot._ort import sessions
+from ortboot._ort import session_options, sessions
 from ortboot._ort.model import name_of
 from ortboot._text import printable
 
@@ -23,10 +23,10 @@ def recording(ort: Ort, options: SessionOptions | None) -> SessionOptions | None
 
     They are changed in place, because a copy would lose their custom operators.
     """
-    if not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
+    if not hasattr(sessions.own_class(ort), "get_provider_graph_assignment_info"):
         return options
     options = options or ort.SessionOptions()
-    if sessions.config_entry(options, RECORD) is None:
+    if session_options.config_entry(options, RECORD) is None:
         options.add_session_config_entry(RECORD, "1")
     return options
 
@@ -34,7 +34,7 @@ def recording(ort: Ort, options: SessionOptions | None) -> SessionOptions | None
 def is_recorded(session: Session) -> bool:
     if not hasattr(session, "get_provider_graph_assignment_info"):
         return False
-    return sessions.config_entry(session.get_session_options(), RECORD) == "1"
+    return session_options.config_entry(session.get_session_options(), RECORD) == "1"
 
 
 def slow_model_warning(session: Session, model: str | bytes) -> SlowModelWarning | None:

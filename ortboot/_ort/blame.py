@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ortboot._facts.providers import CPU
-from ortboot._ort import failures, sessions
+from ortboot._ort import failures, session_options, sessions
 from ortboot._ort import model as models
 from ortboot._problem import Problem
 
@@ -59,7 +59,7 @@ def _real_path(path: str) -> str:
 
 def _error_on_the_cpu(ort: Ort, model: str | bytes, like: SessionOptions | None) -> str | None:
     # Not with the caller's own options, which may have it write a profile or a model.
-    options = sessions.plain_options(ort, like)
+    options = session_options.plain_options(ort, like)
     options.log_severity_level = FATAL
     try:
         sessions.construct(ort, model, options, {CPU: {}})

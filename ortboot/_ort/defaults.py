@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ortboot._facts.providers import CPU, CUDA, NEWEST, SEARCH
 from ortboot._facts.releases import FIRST_WITH_CUDNN_PLANS
-from ortboot._ort import sessions
+from ortboot._ort import session_options
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import SessionOptions
@@ -30,6 +30,6 @@ def added_to(
         providers[CUDA] = {SEARCH: "HEURISTIC", **providers[CUDA]}
     # ONNX Runtime adds the CPU anyway, but then warns even of the shape arithmetic that it puts
     # there itself.
-    if sessions.config_entry(sess_options, sessions.FORBID_THE_CPU) != "1":
+    if session_options.config_entry(sess_options, session_options.FORBID_THE_CPU) != "1":
         providers.setdefault(CPU, {})
     return request._replace(providers=providers)

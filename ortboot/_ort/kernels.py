@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from ortboot._facts.providers import CPU, CUDA
-from ortboot._ort import failures, one_node, session_log, sessions
+from ortboot._ort import failures, one_node, session_log, session_options, sessions
 from ortboot._ort.graph import Use
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Prober:
 
     def _lands_on_the_gpu(self, model: bytes) -> bool | None:
         ort, providers = self._ort, {CUDA: {"device_id": str(self._device_id)}}
-        options = sessions.plain_options(ort, like=None)
+        options = session_options.plain_options(ort, like=None)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
             with session_log.captured(ort, options) as log:

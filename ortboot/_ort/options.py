@@ -8,7 +8,10 @@ from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
 from ortboot._facts.providers import CUDA, NEWEST, OPTIONS, RENAMED, TENSORRT, VALUE_SINCE
 from ortboot._log import warn
+from ortboot._machine import modules
 from ortboot._ort import streams
+from ortboot._plan import devices
+from ortboot._plan.devices import Device
 from ortboot._problem import bad_option
 
 TRUTH = {
@@ -56,6 +59,21 @@ def _stream(value: Any) -> int:
     return _integer(streams.address_of(value), SIZE_T)
 
 
+def _device(value: Any) -> Device:
+    text = str(value).strip().lower()  # which suits a torch.device and a uuid.UUID too
+    if text == "cuda":
+        return _torchs_current_device()
+    named = devices.named_by(text)
+    return _integer(value, NON_NEGATIVE_INT) if named is None else named
+
+
+def _torchs_current_device() -> int:
+    """Where torch puts a tensor for "cuda": on GPU 0, unless it has been told otherwise."""
+    cuda = modules.attributes("torch.cuda")
+    has_started = "is_initialized" in cuda and cuda["is_initialized"]()
+    return int(cuda["current_device"]()) if has_started else 0
+
+
 def _truth(value: object) -> bool:
     return TRUTH[str(value).strip().lower()]
 
@@ -77,6 +95,7 @@ KINDS = {
     "flag": Kind(lambda value: "1" if _truth(value) else "0", "true or false"),
     "switch": Kind(_truth, "true or false"),  # TensorRT's parser takes the words but not 1 and 0
     "count": Kind(lambda value: _integer(value, NON_NEGATIVE_INT), "a whole number, 0 or more"),
+    "device": Kind(_device, "a GPU's number from 0, a name such as 'cuda:1', a UUID or 'auto'"),
     "integer": Kind(lambda value: _integer(value, INT), "a whole number"),
     "bytes": Kind(_size, "a number of bytes, such as 2e9 or '2GiB'"),
     "address": Kind(lambda value: _integer(value, SIZE_T), "an address, as an integer"),
@@ -85,8 +104,9 @@ KINDS = {
 }
 
 
-def device_number(value: object) -> int:
-    return int(convert(CUDA, "device_id", value))
+def as_device(value: object) -> Device:
+    text = convert(CUDA, "device_id", value)
+    return int(text) if text.isdecimal() else text
 
 
 def convert(provider: str, name: str, value: object) -> str:

@@ -9,6 +9,7 @@ from ortboot._facts.providers import CUDA
 from ortboot._log import log
 from ortboot._machine import limits, modules
 from ortboot._machine.ort_install import OrtInstall
+from ortboot._ort import plugins
 from ortboot._plan.resolution import Resolution
 from ortboot._problem import ORT_CODES, Failure, Problem
 
@@ -51,24 +52,17 @@ def import_ort(loaded: Resolution) -> Ort:
     return cast("Ort", onnxruntime)
 
 
-def require_cuda(ort: Ort, install: OrtInstall) -> None:
+def require_cuda(ort: Ort, install: OrtInstall, device_id: int) -> None:
     """The files said that there is a CUDA provider; see that the imported module agrees."""
     offered = ort.get_available_providers()
-    if CUDA in offered:
-        return
-    if not has_cuda_as_a_plugin(ort):
+    if install.uses_plugin:
+        plugins.register(ort, install.provider)
+        plugins.require_device(ort, device_id)
+    elif CUDA not in offered and plugins.is_bundled(ort):
+        plugins.register(ort, install.provider)  # ORT tried on import, before the libraries came
+    elif CUDA not in offered:
         summary = f"{install} does not offer CUDA; a build without it has overwritten this one."
         raise Failure(Problem("ort-conflict", summary, (f"It offers {', '.join(offered)}.",)))
-    try:  # a plugin is registered on import, which may have come before the libraries
-        ort.register_execution_provider_library(CUDA, install.provider)
-    except Exception as cause:
-        if "already registered" not in str(cause).lower():
-            summary = "ONNX Runtime's CUDA plugin cannot be registered."
-            raise Failure(Problem("cpu-fallback", summary, (str(cause),))) from cause
-
-
-def has_cuda_as_a_plugin(ort: Ort) -> bool:
-    return hasattr(ort, "get_build_info") and "cuda-plugin-ep=" in ort.get_build_info()
 
 
 def _known_cause(loaded: Resolution) -> Problem | None:

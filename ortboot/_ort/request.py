@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, List, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Iterable, List, Mapping, NamedTuple, Sequence, Tuple
 
 from ortboot._facts.providers import CPU, CUDA, OPTIONS, STREAM, TENSORRT
 from ortboot._ort import options, streams
+from ortboot._plan.devices import Device
 from ortboot._problem import bad_option
 
 SUFFIX = "ExecutionProvider"
@@ -14,6 +15,7 @@ FULL_NAMES = {
     for name in (CUDA, TENSORRT, CPU)
     for spelling in (name, name[: -len(SUFFIX)])
 }
+PLACE_IN_A_SET = {TENSORRT: -2, CUDA: -1, CPU: 1}  # which has no order; any other name is at 0
 OF_ONE_PROCESS = (
     *(name for name, option in OPTIONS[CUDA].items() if option.kind in ("address", "stream")),
     "has_user_compute_stream",
@@ -27,21 +29,17 @@ class Given(NamedTuple):
     providers: dict[str, Items]  # in order of precedence
     shared: Items  # options that name no provider
 
-    def without(self, option: str) -> Given:
-        """The same, less one option of the GPU providers."""
-
-        def others(items: Items) -> Items:
-            return [(key, value) for key, value in items if key != option]
-
-        providers = {
-            name: others(items) if name in OPTIONS else items
-            for name, items in self.providers.items()
-        }
-        return Given(providers, others(self.shared))
+    def by_provider(self, tensorrt: bool) -> dict[str, Items]:
+        """With each shared option given to the provider that it is meant for."""
+        items = {name: list(own) for name, own in self.providers.items()}
+        for key, value in self.shared:
+            for_tensorrt = tensorrt and options.todays_name(key).startswith("trt_")
+            items.setdefault(TENSORRT if for_tensorrt else CUDA, []).append((key, value))
+        return items
 
 
 class SessionRequest(NamedTuple):
-    device_id: int
+    device: Device
     providers: dict[str, dict[str, str]]  # in order of precedence, spelt for the installed ORT
     streams: tuple[object, ...] = ()  # as they were given, to be kept as long as the session
 
@@ -53,6 +51,14 @@ class SessionRequest(NamedTuple):
     def tensorrt(self) -> bool:
         return TENSORRT in self.providers
 
+    def on(self, device_id: int) -> SessionRequest:
+        """With the number that `device` has turned out to stand for."""
+        providers = {
+            name: {**values, "device_id": str(device_id)} if name in OPTIONS else values
+            for name, values in self.providers.items()
+        }
+        return self._replace(device=device_id, providers=providers)
+
     def without_tensorrt(self) -> SessionRequest:
         others = {name: values for name, values in self.providers.items() if name != TENSORRT}
         return self._replace(providers=others)
@@ -63,7 +69,7 @@ class SessionRequest(NamedTuple):
             name: {key: value for key, value in values.items() if key not in OF_ONE_PROCESS}
             for name, values in self.providers.items()
         }
-        return SessionRequest(self.device_id, providers)
+        return SessionRequest(self.device, providers)
 
 
 def collect(providers: object, provider_options: object) -> Given:
@@ -88,7 +94,7 @@ def collect(providers: object, provider_options: object) -> Given:
         if not isinstance(values, Mapping):
             raise bad_option(f"The options for {name} must be a dict, not {values!r}.")
         if name:
-            by_provider.setdefault(FULL_NAMES.get(name.lower(), name), []).extend(values.items())
+            by_provider.setdefault(full_name(name), []).extend(values.items())
         else:
             shared += values.items()
     return Given(by_provider, shared)
@@ -101,10 +107,8 @@ def build(
     first_gpu = _first_gpu_provider(names)
     gpu_names = [TENSORRT, CUDA] if tensorrt or TENSORRT in names else [CUDA]
 
-    items = {name: list(given.providers.get(name, ())) for name in gpu_names}
-    for key, value in given.shared:
-        for_tensorrt = TENSORRT in items and str(key).startswith("trt_")
-        items[TENSORRT if for_tensorrt else CUDA].append((key, value))
+    every = given.by_provider(tensorrt=TENSORRT in gpu_names)
+    items = {name: every.get(name, []) for name in gpu_names}
     checked = {name: options.normalise(name, items[name], release) for name in gpu_names}
     device = _one_device(device_id, list(checked.values()))
 
@@ -121,12 +125,22 @@ def build(
     return SessionRequest(device, providers, tuple(given_streams))
 
 
+def entries_of(providers: object) -> list[Any]:
+    """Each is yet to be checked, and should be a name or a (name, options) pair."""
+    if isinstance(providers, str) or _is_pair(providers) or not isinstance(providers, Iterable):
+        return [providers]
+    if isinstance(providers, (set, frozenset)):
+        return sorted(providers, key=lambda name: (PLACE_IN_A_SET.get(name, 0), str(name)))
+    return list(providers.items() if isinstance(providers, Mapping) else providers)
+
+
+def full_name(name: str) -> str:
+    return FULL_NAMES.get(name.lower(), name)
+
+
 def _as_pairs(providers: object) -> list[tuple[str, object]]:
-    entries = [providers] if isinstance(providers, str) or _is_pair(providers) else providers
-    if not isinstance(entries, Sequence):
-        raise bad_option(f"providers must be a list, not {providers!r}.")
     pairs: list[tuple[str, object]] = []
-    for entry in entries:
+    for entry in entries_of(providers):
         if isinstance(entry, str):
             pairs.append((entry, {}))
         elif _is_pair(entry):
@@ -157,10 +171,10 @@ def _first_gpu_provider(names: list[str]) -> int:
     )
 
 
-def _one_device(argument: object, provider_options: list[dict[str, str]]) -> int:
-    devices = {int(values["device_id"]) for values in provider_options if "device_id" in values}
+def _one_device(argument: object, provider_options: list[dict[str, str]]) -> Device:
+    given = [values["device_id"] for values in provider_options if "device_id" in values]
     if argument is not None:
-        devices.add(options.device_number(argument))
-    if len(devices) > 1:
-        raise bad_option(f"device_id is given as both {' and '.join(map(str, sorted(devices)))}.")
-    return devices.pop() if devices else 0
+        given.append(options.convert(CUDA, "device_id", argument))
+    if len(set(given)) > 1:
+        raise bad_option(f"device_id is given as both {' and '.join(sorted(set(given)))}.")
+    return options.as_device(given[0]) if given else 0

@@ -5,57 +5,79 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Callable, Mapping, TypeVar
 
-from ortboot._facts.providers import CPU, CUDA, OPTIONS, TENSORRT
-from ortboot._facts.releases import FIRST_TO_WARN_OF_DEVICE_ID, FIRST_WITH_ENABLE_FALLBACK
+from ortboot._facts.providers import CPU, CUDA, ON_THE_GPU, OPTIONS, TENSORRT
+from ortboot._facts.releases import FIRST_TO_WARN_OF_DEVICE_ID
 from ortboot._log import log
 from ortboot._machine.ort_install import release_of
-from ortboot._ort import failures, options
-from ortboot._ort.providers import has_cuda_as_a_plugin
+from ortboot._ort import failures, options, plugins
+from ortboot._ort.session_options import config_entry
 from ortboot._problem import Failure, Problem, bad_option
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, Providers, Session, SessionOptions
 
+    # Parallel lists of strings are the one form that every release takes.
+    Create = Callable[[list[str], list[dict[str, str]]], object]
+
 T = TypeVar("T")
 RETRY_DELAYS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # seconds
 # ONNX Runtime sets this from user_compute_stream, whatever it was given.
 DERIVED_OPTIONS = ("has_user_compute_stream",)
-FORBID_THE_CPU = "session.disable_cpu_ep_fallback"
+
+
+def own_class(ort: Ort) -> type[Session]:
+    """InferenceSession, even if someone has bound that name to a wrapper."""
+    kind: type[Session] = ort.capi.onnxruntime_inference_collection.InferenceSession
+    return kind
 
 
 def construct(
     ort: Ort, model: str | bytes, sess_options: SessionOptions | None, providers: Providers
 ) -> Session:
-    # In two steps, because `configure` has to reach the object before its constructor runs.
-    session = ort.InferenceSession.__new__(ort.InferenceSession)
+    """With no `providers`, the session gets those of `sess_options`."""
+    kind = ort.InferenceSession if isinstance(ort.InferenceSession, type) else own_class(ort)
+    session = kind.__new__(kind)  # in two steps, so as to reach it before its constructor runs
 
-    def initialise(names: list[str], options: list[dict[str, str]], **keywords: object) -> None:
-        ort.InferenceSession.__init__(session, model, sess_options, names, options, **keywords)
+    # Others may have wrapped the constructor, and take few arguments or put in their own.
+    def create_ours(_names: object, _values: object, *more: object, **keywords: object) -> None:
+        def call(names: list[str], values: list[dict[str, str]]) -> None:
+            kind._create_inference_session(session, names, values, *more, **keywords)
 
-    configure(ort, session, initialise, providers)
+        create(ort, session, call, providers)
+
+    session._create_inference_session = create_ours
+    try:
+        kind.__init__(session, model, sess_options=sess_options, providers=list(providers))
+    finally:
+        del session._create_inference_session
+    verify(ort, session, providers)
     return session
 
 
-def configure(ort: Ort, session: Session, call: Callable[..., None], providers: Providers) -> None:
-    """Run a constructor or set_providers with no second try on the CPU, and check the result."""
-    # Parallel lists of strings are the one form that every release takes.
-    names = _in_this_build(ort, providers)
-    values = [_without_needless_device(ort, name, providers[name]) for name in names]
-    keywords = {}
-    if release_of(ort.__version__) >= FIRST_WITH_ENABLE_FALLBACK:
-        keywords["enable_fallback"] = False
-
-    def create(*arguments: object, **more: object) -> object:
-        session.disable_fallback()  # before 1.23, the only way in ahead of the constructor's retry
-        return type(session)._create_inference_session(session, *arguments, **more)
-
-    session._create_inference_session = create
-    try:
-        with_retries(lambda: call(names, values, **keywords))
-    finally:
-        del session._create_inference_session
+def create(ort: Ort, session: Session, call: Create, providers: Providers) -> None:
+    """Stands in for `_create_inference_session`, which is `call`, and allows no second try."""
     session.disable_fallback()
-    _verify(session, providers)
+    has_plugin = CUDA in providers and plugins.is_in_use(ort)
+    if has_plugin and not plugins.is_taken_by_name(ort):
+        session._sess_options = session._sess_options or ort.SessionOptions()
+        plugins.add_to(session._sess_options, ort, providers[CUDA])
+        providers = {}
+    names = _in_this_build(ort, providers)
+    values = [dict(providers[name]) for name in names]
+    # A plugin's default is the first GPU that it lists, which need not be CUDA's first.
+    if CUDA in names and not has_plugin:
+        values[names.index(CUDA)] = _without_needless_device(ort, providers[CUDA])
+    with_retries(lambda: call(names, values))
+
+
+def verify(ort: Ort, session: Session, providers: Providers) -> None:
+    for provider in (CUDA, TENSORRT):
+        if provider in providers:
+            require_provider(session, provider, int(providers[provider]["device_id"]))
+    if CUDA in providers and plugins.is_in_use(ort):
+        plugins.warn_of_unread_options(providers[CUDA])
+    elif CUDA in providers:
+        _require_options(providers[CUDA], session.get_provider_options().get(CUDA, {}))
 
 
 def with_retries(action: Callable[[], T]) -> T:
@@ -70,23 +92,10 @@ def with_retries(action: Callable[[], T]) -> T:
     return action()
 
 
-def plain_options(ort: Ort, like: SessionOptions | None) -> SessionOptions:
-    """For a session of our own. All sessions must share the kind of thread pool that `like` has."""
-    options = ort.SessionOptions()
-    if getattr(like, "use_per_session_threads", True):
-        options.intra_op_num_threads = 1  # starting a pool would take longer than the work
-    else:
-        options.use_per_session_threads = False
-    return options
-
-
-def config_entry(options: SessionOptions | None, key: str) -> str | None:
-    try:
-        return options.get_session_config_entry(key) if options else None
-    except RuntimeError as cause:  # which is how it says that there is none
-        if not failures.is_its_own(cause):
-            raise
-        return None
+def require_a_gpu(session: Session, device_id: int | None) -> int:
+    """Returns the GPU that the session is on."""
+    provider = next((name for name in session.get_providers() if name in ON_THE_GPU), CUDA)
+    return require_provider(session, provider, device_id)
 
 
 def require_provider(session: Session, provider: str, device_id: int | None) -> int:
@@ -98,6 +107,8 @@ def require_provider(session: Session, provider: str, device_id: int | None) -> 
     if CPU in active[: active.index(provider)]:
         raise Failure(Problem("cpu-fallback", summary))
     echoed = session.get_provider_options().get(provider, {}).get("device_id")
+    if echoed is None and hasattr(session, "get_session_options"):  # a plugin's, before 1.26
+        echoed = config_entry(session.get_session_options(), f"ep.{provider.lower()}.device_id")
     if device_id is not None and echoed not in (None, str(device_id)):
         summary = f"The session is on GPU {echoed}, not on GPU {device_id}."
         raise Failure(Problem("cpu-fallback", summary))
@@ -118,23 +129,19 @@ def _in_this_build(ort: Ort, providers: Providers) -> list[str]:
     return names
 
 
-def _without_needless_device(ort: Ort, provider: str, given: Mapping[str, str]) -> dict[str, str]:
+def _without_needless_device(ort: Ort, given: Mapping[str, str]) -> dict[str, str]:
     """GPU 0 is the default, and naming it has ONNX Runtime warn that no plugin offers it."""
     values = dict(given)
-    would_warn = provider == CUDA and release_of(ort.__version__) >= FIRST_TO_WARN_OF_DEVICE_ID
-    # A plugin's default is the first GPU that it lists, which need not be CUDA's first.
-    if would_warn and values["device_id"] == "0" and not has_cuda_as_a_plugin(ort):
+    if values["device_id"] == "0" and release_of(ort.__version__) >= FIRST_TO_WARN_OF_DEVICE_ID:
         del values["device_id"]
     return values
 
 
-def _verify(session: Session, providers: Providers) -> None:
-    for provider in (CUDA, TENSORRT):
-        if provider in providers:
-            require_provider(session, provider, int(providers[provider]["device_id"]))
-    echoed = session.get_provider_options().get(CUDA, {})
-    for name, value in providers.get(CUDA, {}).items():
-        comparable = name in OPTIONS[CUDA] and name in echoed and name not in DERIVED_OPTIONS
-        if comparable and options.convert(CUDA, name, echoed[name]) != value:
+def _require_options(asked: Mapping[str, str], echoed: Mapping[str, str]) -> None:
+    for name, value in asked.items():
+        is_comparable = name in OPTIONS[CUDA] and name in echoed and name not in DERIVED_OPTIONS
+        if not is_comparable or echoed[name] == value:
+            continue
+        if options.convert(CUDA, name, echoed[name]) != value:
             summary = f"ONNX Runtime dropped {name}={value}; the session has {echoed[name]}."
             raise Failure(Problem("cpu-fallback", summary))

@@ -10,7 +10,7 @@ from ortboot._facts.releases import FIRST_TO_REFUSE_CPU_NODES
 from ortboot._log import log
 from ortboot._machine.host import read_text
 from ortboot._machine.ort_install import release_of
-from ortboot._ort import failures, sessions
+from ortboot._ort import failures, session_options, sessions
 from ortboot._ort.smoke_models import WITH_CONV, WITHOUT_CONV
 from ortboot._problem import Failure, Problem
 
@@ -38,14 +38,14 @@ def run_on_gpu(ort: Ort, device_id: int, conv: bool, like: SessionOptions | None
         infer = _infer_with_a_profile
 
     def run(model: bytes, inputs: Inputs) -> ndarray:
-        return infer(ort, model, sessions.plain_options(ort, like), providers, inputs)
+        return infer(ort, model, session_options.plain_options(ort, like), providers, inputs)
 
     _check(conv, run, failures.recognise)
 
 
 def run_on_cpu(ort: Ort) -> None:
     def run(model: bytes, inputs: Inputs) -> ndarray:
-        return _infer(ort, model, sessions.plain_options(ort, None), {CPU: {}}, inputs)
+        return _infer(ort, model, session_options.plain_options(ort, None), {CPU: {}}, inputs)
 
     _check(conv=True, run=run, recognise=failures.recognise_on_cpu)
 
@@ -83,7 +83,7 @@ def _infer(
 def _infer_with_the_cpu_forbidden(
     ort: Ort, model: bytes, options: SessionOptions, providers: Providers, inputs: Inputs
 ) -> ndarray:
-    options.add_session_config_entry(sessions.FORBID_THE_CPU, "1")
+    options.add_session_config_entry(session_options.FORBID_THE_CPU, "1")
     return _infer(ort, model, options, providers, inputs)
 
 

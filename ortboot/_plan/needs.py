@@ -27,6 +27,12 @@ class Need(NamedTuple):
 
 
 def needs_of(system: str, ort: OrtInstall, request: LibraryRequest) -> list[Need]:
+    has_cuda = bool(ort.provider or ort.cuda)  # a build that is only planned has no file
+    for_rtx = group(system, [ort.rtx_runtime], required=not has_cuda)
+    return (_of_cuda(system, ort, request) if has_cuda else []) + for_rtx
+
+
+def _of_cuda(system: str, ort: OrtInstall, request: LibraryRequest) -> list[Need]:
     names = list(ort.linked)
     if request.tensorrt:
         names += ort.tensorrt

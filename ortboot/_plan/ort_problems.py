@@ -6,7 +6,13 @@ import os
 from typing import Iterator, Sequence
 
 from ortboot import _binary
-from ortboot._facts.releases import CPU_WHEEL, GPU_WHEEL, PROVIDER_FILES, WHEELS_WITHOUT_CUDA
+from ortboot._facts.releases import (
+    CPU_WHEEL,
+    FIRST_FOR_THE_CUDA_PLUGIN,
+    GPU_WHEEL,
+    PROVIDER_FILES,
+    WHEELS_WITHOUT_CUDA,
+)
 from ortboot._machine import limits
 from ortboot._machine.host import Host, list_folder, numbers, read_text
 from ortboot._machine.modules import assigned_string
@@ -32,6 +38,9 @@ def problems(ort: OrtInstall, host: Host) -> Iterator[Problem]:
 
 def notes(ort: OrtInstall, problems: Sequence[Problem]) -> Iterator[str]:
     if not ort.provider or any(problem.code in ORT_CODES for problem in problems):
+        return
+    if ort.uses_plugin:
+        yield f"CUDA comes from the plugin {ort.provider}."
         return
     site = os.path.dirname(ort.folder)
     prefixes = tuple(map(_record_prefix, WHEELS_WITHOUT_CUDA))
@@ -74,7 +83,7 @@ def _wrong_build(ort: OrtInstall, host: Host) -> Iterator[Problem]:
     if not ort.provider:
         yield _without_cuda(ort, host)
         return
-    rival = _overwritten_by(ort)
+    rival = "" if ort.uses_plugin else _overwritten_by(ort)
     shared = PROVIDER_FILES[host.system].format("shared")
     if rival:
         summary = f"{rival} {ort.version}, which has no CUDA, was installed over {GPU_WHEEL}."
@@ -89,8 +98,13 @@ def _without_cuda(ort: OrtInstall, host: Host) -> Problem:
     evidence = [f"It is in {ort.folder}."]
     if host.system not in PROVIDER_FILES:
         evidence.append("There is no CUDA for this system; fallback='cpu' runs on the CPU.")
-    if ort.cuda_plugin:
-        evidence.append("The separate plugin onnxruntime_ep_cuda is not supported.")
+    if os.path.lexists(ort.cuda_plugin):
+        release = ".".join(map(str, FIRST_FOR_THE_CUDA_PLUGIN))
+        evidence.append(f"The CUDA plugin is installed, but needs ONNX Runtime {release} or later.")
+    elif ort.cuda_plugin:
+        evidence.append(f"The CUDA plugin is installed, but has lost {ort.cuda_plugin}.")
+    if ort.rtx_runtime:
+        evidence.append("To use the TensorRT RTX plugin, add it to sess_options.")
     return Problem("ort-cpu-only", f"{ort} was built without CUDA.", tuple(evidence))
 
 

@@ -75,6 +75,13 @@ class Resolution(NamedTuple):
     # Set to torch's CUDA major if it has lent libraries that may have to give way.
     on_loan_from_torch: int = 0
 
+    @property
+    def obstacles(self) -> tuple[Problem, ...]:
+        """The problems that make preloading pointless. TensorRT RTX needs no CUDA provider."""
+        if not self.ort.rtx_runtime:
+            return self.problems
+        return tuple(problem for problem in self.problems if problem.code != "ort-cpu-only")
+
 
 def libraries_of(files: Iterable[LibraryFile]) -> tuple[Library, ...]:
     return tuple(Library(file.name, file.path, file.source) for file in files)

@@ -40,9 +40,8 @@ def resolve(
     search = Search(host, ort, request.search_paths)
     chooser = _Chooser(host, ort, search, without_torch)
     problems = list(ort_problems.problems(ort, host))
-    if ort.provider or ort.cuda:  # a build that is only planned has no file
-        chooser.meet(needs.needs_of(host.system, ort, request))
-        problems += chooser.problems()
+    chooser.meet(needs.needs_of(host.system, ort, request))
+    problems += chooser.problems()
     if ort.provider:
         problems += _other_problems(request, host, ort)
     waived = tuple(problem for problem in problems if is_waived(problem, host.env))
@@ -209,6 +208,10 @@ class _Chooser:
         copy = candidates.gather(need, [folder for folder in self._folders() if folder.loader])
         if len({os.path.realpath(place.folder.path) for place in copy.values()}) > 1:
             yield copy
+
+        own = self._ort.rtx_own_runtime
+        if own and need.names == (self._ort.rtx_runtime,):
+            yield {need.front: Place(own, Folder(os.path.dirname(own), "plugin"))}
 
     def _dependencies(self, need: Need, candidate: Candidate) -> list[Need]:
         names = list(candidate.cured_by)

@@ -90,7 +90,7 @@ def _context(exam: Examination) -> Iterable[Problem]:
 
 def _cuda_provider(exam: Examination) -> Iterable[Problem]:
     assert exam.ort is not None
-    providers.require_cuda(exam.ort, exam.resolution.ort)
+    providers.require_cuda(exam.ort, exam.resolution.ort, exam.device_id)
     log(f"using {exam.target.gpu}")
     return ()
 
@@ -125,5 +125,6 @@ CUDA_PROVIDER = Check("looking for the CUDA provider", _cuda_provider, only_if_s
 SMOKE_MODEL = Check("running the smoke model", _smoke_model, only_if_sound=True)
 
 OF_THE_MACHINE = (DRIVER, GPU, CONTEXT)  # these need no library loaded
-BEFORE_SMOKE_MODEL = (FILES, LOAD, IMPORT, *OF_THE_MACHINE, CUDA_PROVIDER)
+BEFORE_ANY_GPU = (FILES, LOAD, IMPORT, DRIVER)  # these are the same for all
+BEFORE_SMOKE_MODEL = (*BEFORE_ANY_GPU, GPU, CONTEXT, CUDA_PROVIDER)
 ALL = (*BEFORE_SMOKE_MODEL, SMOKE_MODEL)

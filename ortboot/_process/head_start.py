@@ -22,12 +22,16 @@ PATIENCE_WITH_NUMPY, BETWEEN_LOOKS = 0.2, 0.005  # seconds
 
 
 def start(
-    process: Process, request: LibraryRequest, device_id: int, *, numpy_is_next: bool
+    process: Process, request: LibraryRequest, device_id: int | None, *, numpy_is_next: bool
 ) -> Resolution:
-    """Choose the libraries and, if nothing is wrong with them, start the background jobs."""
+    """Choose the libraries and, if nothing is wrong with them, start the background jobs.
+
+    With no `device_id`, the GPU has yet to be chosen, and none is touched.
+    """
     with process.lock:
         resolution = libraries.loaded_or_resolved(process, request)
-        if resolution.problems or request in process.device(device_id).checked:
+        is_checked = device_id is not None and request in process.device(device_id).checked
+        if resolution.problems or is_checked:
             return resolution
         # The driver would take all the addresses that are left, and NumPy's import would exit.
         if limits.memory_limits():
@@ -42,12 +46,12 @@ def start(
         if request not in process.loaded:
             wait = _let_numpy_go_first if numpy_is_next else None
             libraries.load_in_background(process, resolution, wait)
-        if driver_job and gpu_is_idle:
+        if driver_job and gpu_is_idle and device_id is not None:
             _start_primers(process, resolution, device_id, driver_job)
         return resolution
 
 
-def warm_up(process: Process, device_id: int) -> None:
+def warm_up(process: Process, device_id: int | None) -> None:
     time_limit()  # a bad one is reported now, not by whoever waits for the jobs
     start(process, LibraryRequest(), device_id, numpy_is_next=False)
     # Whoever creates a session from now on must find every library, not half of them.
@@ -78,8 +82,8 @@ def _let_numpy_go_first() -> None:
         time.sleep(BETWEEN_LOOKS)
 
 
-def _job_name(device_id: int) -> str:
-    return f"GPU {device_id}"
+def _job_name(device_id: int | None) -> str:
+    return "any GPU" if device_id is None else f"GPU {device_id}"
 
 
 def _driver_is_worth_starting(process: Process, resolution: Resolution) -> bool:

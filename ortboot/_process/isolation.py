@@ -14,12 +14,13 @@ from ortboot._ort import smoke
 from ortboot._ort.stderr import with_logged_reason
 from ortboot._plan.resolution import LibraryRequest
 from ortboot._problem import Failure, Problem
-from ortboot._process import child, libraries, restart, sessions, state
+from ortboot._process import child, choice, libraries, restart, sessions, state
 from ortboot._process.device import Refusal, SmokeRun
 from ortboot._process.interrupts import undisturbed
 from ortboot._process.jobs import time_limit
 
 if TYPE_CHECKING:
+    from ortboot._plan.devices import Device
     from ortboot._process.state import Process
 
 EXCLUSIVE_GPU = "checking in this process, as the child found the GPU in exclusive use"
@@ -67,8 +68,11 @@ def problems_of_this_process(process: Process, device_id: int) -> list[Problem]:
     return list(restart.problems(process, ort_install.installed(process.host())))
 
 
-def prove_in_child(process: Process, request: LibraryRequest, device_id: int) -> None:
+def prove_in_child(process: Process, request: LibraryRequest, device: Device) -> None:
     """Raises the child's problem. Where no child can tell, it is left to the usual checks."""
+    if choice.settled(process, device) is None:  # the files' problems come before the driver's
+        undisturbed(process, lambda: _require_sound_files(process, request))
+    device_id = choice.number_of(process, device)
     if not process.device(device_id).has_passed(conv=request.cudnn, here=False):
         _passes(process, _task(process, request, device_id))
 
@@ -96,12 +100,16 @@ def _task(process: Process, request: LibraryRequest, device_id: int) -> SmokeTas
     """Raises a problem of the files, which takes no child to find."""
 
     def prepare() -> SmokeTask:
-        problems = libraries.loaded_or_resolved(process, request).problems
-        if problems:
-            raise Failure(problems[0])
+        _require_sound_files(process, request)
         return SmokeTask(with_the_same_libraries(process, request), device_id)
 
     return undisturbed(process, prepare)
+
+
+def _require_sound_files(process: Process, request: LibraryRequest) -> None:
+    problems = libraries.loaded_or_resolved(process, request).problems
+    if problems:
+        raise Failure(problems[0])
 
 
 def _passes(process: Process, task: SmokeTask) -> bool:

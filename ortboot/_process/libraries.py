@@ -49,7 +49,7 @@ def loaded_or_resolved(process: Process, request: LibraryRequest) -> Resolution:
 def preload(process: Process, request: LibraryRequest, *, despite_problems: bool) -> Resolution:
     with process.lock:
         resolution = loaded_or_resolved(process, request)
-        if resolution.problems and not despite_problems:
+        if resolution.obstacles and not despite_problems:
             return resolution  # a load cannot be undone, so this leaves room for a second try
         return load(process, resolution)
 

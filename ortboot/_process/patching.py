@@ -1,49 +1,45 @@
-"""Replacing InferenceSession's methods, and putting them back.
-
-The class is changed rather than its name rebound, so as to reach subclasses and earlier imports.
-"""
+"""Replacing ONNX Runtime's functions, and putting them back."""
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ortboot._process.state import Process
 
-Method = Callable[..., None]
-METHODS = ("__init__", "set_providers")
+if TYPE_CHECKING:
+    from ortboot._ort.redirection import ByModel, Overrides
+
+Function = Callable[..., Any]
 
 
 class PatchSettings(NamedTuple):
-    device_id: int | None
-    override_cpu: bool
+    overrides: Overrides
+    override_cpu: bool | ByModel
+    may_fall_back: bool
+    search_paths: tuple[str, ...]
 
 
 class Replacement(NamedTuple):
-    owner: type
-    wrapper: Method
-    original: Method | None  # None if the class only inherited the method
+    owner: object  # a class or a module
+    wrapper: Function
+    original: Function
 
 
-def apply(
-    process: Process, settings: PatchSettings, owner: type, wrap: Callable[[str, Method], Method]
+def replace(
+    process: Process, owner: object, name: str, wrap: Callable[[Function], Function]
 ) -> None:
     with process.lock:
-        process.patch = settings
-        for name in METHODS:
-            if name not in process.replacements:
-                wrapper = wrap(name, getattr(owner, name))
-                process.replacements[name] = Replacement(owner, wrapper, vars(owner).get(name))
-                setattr(owner, name, wrapper)
+        if name not in process.replacements:
+            original = getattr(owner, name)
+            process.replacements[name] = Replacement(owner, wrap(original), original)
+            setattr(owner, name, process.replacements[name].wrapper)
 
 
 def undo(process: Process) -> None:
     with process.lock:
         process.patch = None
         for name, (owner, wrapper, original) in list(process.replacements.items()):
-            if vars(owner).get(name) is not wrapper:
-                continue  # someone has wrapped ours in turn; it stays, and passes calls through
-            del process.replacements[name]
-            if original is None:
-                delattr(owner, name)
-            else:
+            # If someone has wrapped ours in turn, it stays, and passes calls through.
+            if getattr(owner, name) is wrapper:
+                del process.replacements[name]
                 setattr(owner, name, original)

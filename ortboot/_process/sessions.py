@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Callable, Iterable, NoReturn, TypeVar
 
 from ortboot._facts.providers import CPU
 from ortboot._log import log, warn
+from ortboot._machine.ort_install import installed_release
 from ortboot._ort import assignment, blame, failures, providers, streams
 from ortboot._ort import sessions as ort_sessions
 from ortboot._plan.resolution import LibraryRequest, Resolution
 from ortboot._problem import Failure, Problem, is_waived, waiver_note
-from ortboot._process import causes, checks, head_start, libraries
+from ortboot._process import causes, checks, choice, head_start, libraries
 from ortboot._process.checks import Check, Examination
 from ortboot._process.interrupts import undisturbed
 from ortboot._process.state import Process
@@ -20,8 +21,36 @@ from ortboot._process.state import Process
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, Session, SessionOptions
     from ortboot._ort.request import SessionRequest
+    from ortboot._plan.devices import Device
 
 T = TypeVar("T")
+
+
+def release(process: Process) -> tuple[int, ...]:
+    """That of the ONNX Runtime which sessions will get."""
+    if providers.is_imported():  # and so no file is read
+        return installed_release()
+    return undisturbed(process, installed_release)
+
+
+def choose_gpu(process: Process, request: LibraryRequest, device: Device) -> int:
+    """Its number. The checks that precede the driver's start still do, so that they keep order."""
+    known = choice.settled(process, device)
+    if known is not None:
+        return known
+
+    def check_and_choose() -> int:
+        resolution = head_start.start(process, request, None, numpy_is_next=True)
+        exam = Examination(process, resolution, device_id=0)
+        try:
+            if not resolution.problems:
+                providers.import_numpy()
+            _require(exam, checks.BEFORE_ANY_GPU)
+            return choice.number_of(process, device, may_start_driver=True)
+        except Failure as failure:
+            _raise_in_context(failure, exam)
+
+    return undisturbed(process, check_and_choose)
 
 
 def on_gpu(
@@ -85,10 +114,22 @@ def on_cpu(
 
 
 def prove(
-    process: Process, request: LibraryRequest, device_id: int, sess_options: SessionOptions | None
+    process: Process,
+    request: LibraryRequest,
+    device_id: int,
+    sess_options: SessionOptions | None,
+    smoke: bool = True,
 ) -> None:
     """Every check, and no session."""
-    on_gpu(process, request, device_id, lambda ort: None, model=b"", sess_options=sess_options)
+    on_gpu(
+        process,
+        request,
+        device_id,
+        lambda ort: None,
+        model=b"",
+        sess_options=sess_options,
+        smoke=smoke,
+    )
 
 
 def import_for_the_cpu(process: Process, request: LibraryRequest) -> Ort:
@@ -96,10 +137,10 @@ def import_for_the_cpu(process: Process, request: LibraryRequest) -> Ort:
     return providers.import_ort(libraries.load_for_import(process, request))
 
 
-def import_for_any_session(process: Process) -> tuple[Ort, Resolution]:
+def import_for_any_session(process: Process, request: LibraryRequest) -> tuple[Ort, Resolution]:
     """Loads whatever can be loaded, and leaves the GPU alone."""
-    head_start.load_beside_numpy(process, LibraryRequest())
-    loaded = libraries.preload(process, LibraryRequest(), despite_problems=True)
+    head_start.load_beside_numpy(process, request)
+    loaded = libraries.preload(process, request, despite_problems=True)
     return providers.import_ort(loaded), loaded
 
 

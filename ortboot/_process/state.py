@@ -66,6 +66,8 @@ class Process:
         self.background_load: Job[Resolution] | None = None
         self.left_behind: list[Job[Any]] = []  # by callers who were interrupted
         self.primers: list[Primer] = []
+        # What "auto" and UUIDs stand for. Each worker of a server is to choose for itself.
+        self.chosen: dict[tuple[str, str | None], int] = {}
 
     def before_fork(self) -> None:
         if not self._wait_for_jobs(min(FORK_PATIENCE, _longest_wait())):

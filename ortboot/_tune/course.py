@@ -9,6 +9,7 @@ from ortboot._api.explain import ExplainFailures
 from ortboot._doctor.report import Report
 from ortboot._errors import OrtbootError
 from ortboot._machine.ort_install import release_of
+from ortboot._plan.devices import Device
 from ortboot._problem import Failure, Problem
 from ortboot._process import child
 from ortboot._tune import candidates, files, inputs, results, trial
@@ -27,7 +28,7 @@ NO_CHILDREN = Problem("process-limit", "tune cannot start the processes that it 
 
 class Task(NamedTuple):
     model: str
-    device_id: int
+    device_id: Device | None
     shapes: Sequence[GivenShape]
     files: Sequence[str]
 
@@ -53,7 +54,9 @@ class Tuning(NamedTuple):
 def tune(task: Task, tell: Tell) -> Tuning:
     """Raises only for a wrong call."""
     asked = diagnose.question(task.model, task.device_id)
-    tuning = Tuning(task._replace(model=str(asked.model)))  # with ~ expanded
+    # With ~ expanded, and with the number that the calls which tune prints have to agree on.
+    device_id = None if asked.no_such_gpu else asked.device_id
+    tuning = Tuning(task._replace(model=str(asked.model), device_id=device_id))
     try:
         tell("reading the model and its inputs")
         workload = _workload(tuning.task)
@@ -83,6 +86,8 @@ def _workload(task: Task) -> Workload:
 def _time_all(tuning: Tuning, tell: Tell) -> tuple[Result, ...]:
     report, workload = tuning.report, tuning.workload
     assert report and report.placement and report.onnxruntime and workload
+    assert report.device_id is not None
+    device_id = report.device_id
     release = release_of(report.onnxruntime.version)
     timed: dict[str, Result] = {}
 
@@ -90,7 +95,7 @@ def _time_all(tuning: Tuning, tell: Tell) -> tuple[Result, ...]:
         result = timed.setdefault(candidate.name, Result(candidate))
         if result.is_sound:  # or else it is out, and repeating it would only cost time
             tell(f"round {number} of {PROCESSES}: {candidate.name}")
-            attempt = Trial(workload, candidate, report.device_id)
+            attempt = Trial(workload, candidate, device_id)
             timed[candidate.name] = _timed_again(result, attempt)
 
     usual = candidates.worth_timing(report.placement, release, tuning.measure == "steady")

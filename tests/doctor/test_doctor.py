@@ -218,19 +218,9 @@ def test_crash_on_import_does_not_hide_the_machines_faults(working):
 
 
 def test_memory_of_the_other_gpus_comes_from_nvml(working):
-    source = """
-        int nvmlInit_v2(void) { return 0; }
-        int nvmlShutdown(void) { return 0; }
-        int nvmlDeviceGetHandleByPciBusId_v2(char *address, long *gpu) {
-            return *gpu = address[6] - '0', 0;
-        }
-        int nvmlDeviceGetMemoryInfo(long gpu, unsigned long long *memory) {
-            return memory[0] = 900 + gpu, memory[1] = 500, memory[2] = 400 + gpu, 0;
-        }
-    """
-    native.library(working.home / "driver", "libnvidia-ml.so.1", source=source)
-    other = working.doctor()["gpus"][1]
-    assert (other["free_memory"], other["total_memory"]) == (500, 901)
+    native.nvml(working.home / "driver")
+    other = working.doctor(FAKE_FREE="15")["gpus"][1]
+    assert (other["free_memory"], other["total_memory"]) == (5 * 2**30, 9 * 2**30)
     assert working.contexts() == [0]
 
 

@@ -35,7 +35,7 @@ def test_no_option_is_refused_or_falsely_reported_dropped(provider):
     tried, problems = provider.run("""
         from ortboot._facts.providers import CUDA, OPTIONS
         from ortboot._machine.ort_install import installed_release
-        samples = {"flag": [0, 1], "count": [1], "bytes": [2**26]}
+        samples = {"flag": [0, 1], "count": [1], "device": [1], "bytes": [2**26]}
         tried, problems = 0, {}
         for name, option in OPTIONS[CUDA].items():
             if (1, option.since) <= installed_release():
@@ -67,6 +67,19 @@ def test_patch_respells_a_librarys_options(provider):
         tell(session.get_provider_options()["{CUDA}"])
     """)
     assert (echoed["device_id"], echoed["gpu_mem_limit"]) == ("1", str(2**30))
+
+
+def test_patch_leaves_an_option_that_it_cannot_read_to_onnx_runtime(provider, release):
+    taken, refused = provider.run(f"""
+        ortboot.patch()
+        import onnxruntime
+        def session(**options):
+            providers = [("{CUDA}", options), "ROCMExecutionProvider", "{CPU}"]
+            return attempt(onnxruntime.InferenceSession, "model.onnx", providers=providers)
+        tell([session(tunable_op_max_tuning_duration_ms=-1), session(gpu_mem_limt=1)])
+    """)
+    assert refused["code"] == "bad-option" and "gpu_mem_limt" in refused["text"]
+    assert (taken and taken["code"]) == ("bad-option" if release == "1.15.1" else None)
 
 
 def test_placement(provider):

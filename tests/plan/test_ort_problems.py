@@ -119,11 +119,6 @@ def test_cuda_10_linked_into_the_extension_module(world):
     assert {*needs, "libcublasLt.so.10", "libnvrtc.so.10.2"} <= set(world.preload())
 
 
-def test_separate_plugin_is_refused_by_name(world):
-    world.add_cpu_ort().write(world.site / "onnxruntime_ep_cuda" / "__init__.py")
-    assert "onnxruntime_ep_cuda is not supported" in world.error(SESSION)["text"]
-
-
 def test_system_without_cuda(world):
     world.add_cpu_ort()
     mac = "\n    from ortboot._process import state; process = state.current()"

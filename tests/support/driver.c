@@ -65,6 +65,16 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     return ready();
 }
 
+/* GPU-a0a1a2a3-...-aeaf for the first, GPU-b0b1... for the second. */
+int cuDeviceGetUuid(unsigned char *uuid, int device) {
+    for (int at = 0; at < 16; at++) uuid[at] = 0xa0 + 0x10 * device + at;
+    return ready();
+}
+
+int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
+    return cuDeviceGetUuid(uuid, device + setting("FAKE_MIG", 0));
+}
+
 int cuDeviceGetPCIBusId(char *address, int size, int device) {
     snprintf(address, size, "0000:0%d:00.0", device);
     return ready();

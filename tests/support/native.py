@@ -14,6 +14,7 @@ from . import machine
 
 COMPILERS = {"linux": "gcc", "windows": "x86_64-w64-mingw32-gcc"}
 DRIVER_SOURCE = Path(__file__).with_name("driver.c").read_text()
+NVML_SOURCE = Path(__file__).with_name("nvml.c").read_text()
 CUDNN_RELEASES = {8: (8, 9, 7), 9: (9, 1, 0)}
 
 
@@ -59,9 +60,16 @@ def library(folder, name, needs=(), source="", flags=()):
 
 def driver(folder, unsupported=(), system="linux"):
     """`unsupported` names functions that only have to exist."""
-    extra = (f"int {name}() {{ return 801; }}" for name in unsupported if name not in DRIVER_SOURCE)
-    source = "\n".join([DRIVER_SOURCE, *extra])
-    return library(folder, libraries.DRIVER_NAMES[system], source=source)
+    return library(folder, libraries.DRIVER_NAMES[system], source=_with(DRIVER_SOURCE, unsupported))
+
+
+def nvml(folder, unsupported=()):
+    return library(folder, "libnvidia-ml.so.1", source=_with(NVML_SOURCE, unsupported))
+
+
+def _with(source, unsupported):
+    extra = (f"int {name}() {{ return 801; }}" for name in unsupported if f" {name}(" not in source)
+    return "\n".join([source, *extra])
 
 
 def fatbin(*targets):

@@ -11,6 +11,7 @@ ImageDraw.Draw(image).text((30, 50), {PHRASE!r}, "black", ImageFont.load_default
 engine = RapidOCR()
 text = " ".join(engine(numpy.array(image)).txts)
 steps = (engine.text_det, engine.text_cls, engine.text_rec)
-tell([text, [step.session.session.get_providers()[0] for step in steps]])
+sessions = [step.session.session for step in steps]
+tell([text, [session.get_providers()[0] for session in sessions]])
 """
 ADDED_LINE = "ortboot.patch(override_cpu=True)"

@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import textwrap
+import time
 from pathlib import Path
 
 from ortboot._ort.smoke_models import WITH_CONV
@@ -78,6 +80,16 @@ def told(done):
     assert done.returncode == 0, shown(done)
     values = [line[5:] for line in done.stdout.splitlines() if line.startswith("TOLD ")]
     return json.loads(values[-1]) if values else None
+
+
+def ask(path, server):
+    """The answer to an HTTP request on a Unix socket, once the server's process has opened that."""
+    with socket.socket(socket.AF_UNIX) as client:
+        while server.poll() is None and client.connect_ex(str(path)):
+            time.sleep(0.1)
+        client.settimeout(120)
+        client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        return client.makefile().read()
 
 
 def codes(report):

@@ -1,6 +1,7 @@
 """Virtual environments of real wheels. uv links them out of its cache, so each costs a second."""
 
 import functools
+import re
 import subprocess
 from pathlib import Path
 
@@ -93,19 +94,23 @@ class Stack(Environment):
     def provider_loads(self, first="", kind="cuda"):
         return self.run(f"{PROVIDER_LOADS}\n{first}\ntell(provider_loads({kind!r}))")
 
-    def add_driver(self):
+    def add_driver(self, *libraries):
         """A stand-in for the driver, without which some providers do not load and some crash."""
-        from elftools.elf.elffile import ELFFile
-
-        wanted = set()
-        for path in self.site.glob("onnxruntime/capi/libonnxruntime_providers_cuda.so"):
-            with open(path, "rb") as file:
-                symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
-                wanted = {s.name for s in symbols if s["st_shndx"] == "SHN_UNDEF"}
-        wanted = {name for name in wanted if name[:2] == "cu" and name[2].isupper()}
+        own = self.site.glob("onnxruntime/capi/libonnxruntime_providers_cuda.so")
+        wanted = {name for path in (*own, *libraries) for name in undefined_in(path, "cu")}
         native.driver(self.home / "driver", sorted(wanted | LOOKED_UP))
         self.env["LD_LIBRARY_PATH"] = str(self.home / "driver")
         return self
+
+
+def undefined_in(library, prefix):
+    """The functions of the driver ("cu") or of NVML ("nvml") that a library links."""
+    from elftools.elf.elffile import ELFFile
+
+    with open(library, "rb") as file:
+        symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
+        names = [symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"]
+    return [name for name in names if re.match(f"{prefix}[A-Z]", name)]
 
 
 def paste_fixes(stack, code):

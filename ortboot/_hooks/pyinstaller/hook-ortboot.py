@@ -9,6 +9,7 @@ from PyInstaller.utils.hooks import collect_dynamic_libs
 
 import ortboot
 from ortboot._facts.libraries import FOUND_BESIDE, stem_of
+from ortboot._facts.releases import CUDA_PLUGIN
 from ortboot._machine.modules import locate
 
 plan = ortboot.resolve(tensorrt=bool(os.environ.get("ORTBOOT_BUNDLE_TENSORRT")))
@@ -18,6 +19,9 @@ for problem in plan.problems:
 hiddenimports = ["onnxruntime", "numpy"]
 datas = []
 binaries = collect_dynamic_libs("onnxruntime")
+if locate(CUDA_PLUGIN):
+    hiddenimports.append(CUDA_PLUGIN)
+    binaries += collect_dynamic_libs(CUDA_PLUGIN)
 
 # ortboot reads these rather than importing them, so the compiled copies are not enough.
 ort = locate("onnxruntime")

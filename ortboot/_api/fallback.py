@@ -1,0 +1,27 @@
+"""`fallback="cpu"`, as `create_session` and `patch` both have it."""
+
+from __future__ import annotations
+
+from ortboot._api.explain import error_for
+from ortboot._errors import FallbackWarning
+from ortboot._log import warn
+from ortboot._plan.resolution import LibraryRequest
+from ortboot._problem import Failure, bad_option
+
+CALLERS_FAULT = ("bad-option", "bad-model")
+
+
+def is_allowed(fallback: object) -> bool:
+    if fallback not in (None, "cpu"):
+        raise bad_option(f"fallback must be None or 'cpu', not {fallback!r}.")
+    return fallback is not None
+
+
+def is_pointless_after(failure: Failure) -> bool:
+    """Whether the CPU would fare no better."""
+    return failure.problem.code in CALLERS_FAULT
+
+
+def announce(failure: Failure, wanted: LibraryRequest) -> None:
+    error = error_for(failure, wanted)
+    warn(FallbackWarning(f"Running on the CPU, because: {error}", cause=error))
