@@ -24,7 +24,8 @@ SIGNATURES = {
     "require_gpu": "(session, device_id=None)",
     "is_available": "(device_id=0)",
     "warm_up": "(device_id=0)",
-    "patch": "(device_id=None, *, override_cpu=False)",
+    "patch": "(device_id=None, *, override_cpu=False, provider_options=None, fallback=None, "
+    "search_paths=())",
     "unpatch": "()",
     "diagnose": "(model=None, device_id=0, *, provider_options=None, search_paths=())",
 }
@@ -46,12 +47,13 @@ FLAGS = {
         *("-h", "--help", "--gpu", "--driver", "--tensorrt", "--json"),
         *("--dry-run", "-y", "--yes"),
     },
-    "run": {"-h", "--help", "--device", "--override-cpu", "-m"},
+    "run": {"-h", "--help", "--device", "--override-cpu", "-m", "--option", "--fallback"},
     "env": {"-h", "--help", "--export", "--tensorrt"},
 }
 VARIABLES = {
     *("ORTBOOT_PATH", "ORTBOOT_IGNORE", "ORTBOOT_TIMEOUT"),
     *("ORTBOOT_RUN", "ORTBOOT_BUNDLE_TENSORRT"),
+    *("ORTBOOT_RUN_ARGUMENTS", "ORTBOOT_RUN_PREFIX"),
 }
 # Each value is replaced by its type, and each list by its first item.
 JSON = {
@@ -63,7 +65,14 @@ JSON = {
     "onnxruntime": {"version": str, "cuda": int, "path": str},
     "driver": {"version": str, "cuda": str, "path": str},
     "gpus": [
-        {"id": int, "name": str, "compute_capability": str, "free_memory": int, "total_memory": int}
+        {
+            "id": int,
+            "name": str,
+            "compute_capability": str,
+            "free_memory": int,
+            "total_memory": int,
+            "uuid": str,
+        }
     ],
     "smoke": str,
     "placement": {"gpu": {}, "cpu": {"Abs": int}, "copies": {"to_cpu": int, "to_gpu": int}},
