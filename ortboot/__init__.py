@@ -56,3 +56,7 @@ else:
 
     def __dir__() -> list:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
+    def _for_nuitka() -> None:
+        """Never called. Nuitka adds the libraries of NVIDIA's wheels only if it sees this."""
+        import nvidia  # noqa: F401

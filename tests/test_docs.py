@@ -4,12 +4,11 @@ import ast
 import importlib.util
 import re
 import shlex
-import socket
 import subprocess
-import time
 
 import pytest
 from support import machine, offline
+from support.process import ask
 
 from ortboot import _problem
 from ortboot._facts import providers
@@ -62,12 +61,7 @@ def test_gunicorn(recipes):
     env = {**recipes.env, "HOME": str(recipes.home), "XDG_RUNTIME_DIR": str(recipes.home)}
     with subprocess.Popen(command, cwd=recipes.home, env=env) as server:
         try:
-            with socket.socket(socket.AF_UNIX) as client:
-                while server.poll() is None and client.connect_ex(str(recipes.home / "socket")):
-                    time.sleep(0.1)
-                client.settimeout(120)
-                client.sendall(b"GET / HTTP/1.0\r\n\r\n")
-                assert client.makefile().read().endswith(CUDA)
+            assert ask(recipes.home / "socket", server).endswith(CUDA)
         finally:
             server.terminate()
     assert server.pid not in {pid for pid, _, _ in recipes.driver_calls()}
@@ -82,6 +76,12 @@ def test_multiprocessing(recipes, method):
     assert recipes.command(recipes.python, "pool.py").stdout == f"{[CUDA] * 4}\n"
     failed = recipes.command(recipes.python, "pool.py", CUDA_VISIBLE_DEVICES="")
     assert failed.stderr.endswith("Fix:\n  unset CUDA_VISIBLE_DEVICES\n")
+
+
+def test_one_worker_for_each_gpu(recipes):
+    done = [recipes.command(recipes.python, "worker.py", LOCAL_RANK=rank) for rank in range(3)]
+    assert [each.stdout for each in done] == ["0\n", "1\n", ""]
+    assert "[bad-device-id]" in done[2].stderr and recipes.contexts() == [0, 1]
 
 
 def test_liveness_probe(recipes):

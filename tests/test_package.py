@@ -1,5 +1,6 @@
-"""What each entry point imports. Start-up time is mostly that."""
+"""What each entry point imports, as start-up time is mostly that; and from where."""
 
+import shutil
 import subprocess
 import sys
 
@@ -41,3 +42,13 @@ def test_a_session_imports_no_commands_advice_or_child_processes(working):
     unwanted = ("_cli", "_hooks", "_doctor", "_fixes", "_machine.packages", "_process.child")
     assert "_process.checks" in modules
     assert [name for name in modules if name.startswith(unwanted)] == []
+
+
+def test_imported_from_a_zip(working):
+    archive = shutil.make_archive(str(working.home / "app"), "zip", machine.REPO, "ortboot")
+    working.without_ortboot()
+    code = """
+        ortboot.require_gpu(ortboot.create_session("model.onnx", validate="isolated"))
+        tell([ortboot.__file__, ortboot.diagnose("model.onnx").ok])
+    """
+    assert working.run(code, PYTHONPATH=archive) == [f"{archive}/ortboot/__init__.py", True]

@@ -159,9 +159,7 @@ def test_python_without_site_is_named(programs):
 
 
 def test_python_of_another_environment_is_left_alone_and_named(programs, tmp_path_factory):
-    other = World(tmp_path_factory.mktemp("other")).add_cpu_ort()
-    for name in ("ortboot", "root.pth"):
-        (other.site / name).unlink()
+    other = World(tmp_path_factory.mktemp("other")).add_cpu_ort().without_ortboot()
     assert programs.cli("run", other.python, "-c", "pass").stderr == ""
     done = programs.cli(*RUN, other.python, "app.py")
     assert told(done) is None and done.stderr.count(f"{other.python!r} is not patched") == 1
@@ -169,9 +167,7 @@ def test_python_of_another_environment_is_left_alone_and_named(programs, tmp_pat
 
 @pytest.mark.parametrize("form", ["checkout", "zipapp"])
 def test_run_without_being_installed(programs, form):
-    for name in ("ortboot", "root.pth"):
-        (programs.site / name).unlink()
-    source = programs.home / "source"
+    source = programs.without_ortboot().home / "source"
     shutil.copytree(machine.REPO / "ortboot", source / "ortboot", ignore=lambda *_: ["__pycache__"])
     programs.write(source / "beside.py")
     if form == "zipapp":

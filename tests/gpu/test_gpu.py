@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import models, native, ocr
+from support import machine, models, native, ocr
 from support.process import told
 
 pytestmark = pytest.mark.gpu
@@ -300,6 +300,71 @@ def test_fresh_start_ups(gpu, way):
 def test_rapidocr_with_one_added_line(gpu):
     pytest.importorskip("rapidocr")
     assert gpu.run(ocr.ADDED_LINE + ocr.PROGRAM) == [ocr.PHRASE, [CUDA] * 3]
+
+
+# With its own switch on, RapidOCR asks for the exhaustive search.
+@pytest.mark.parametrize("params", [None, {"EngineConfig.onnxruntime.use_cuda": True}])
+@pytest.mark.parametrize("search", ["heuristic", "default"])
+def test_rapidocr_under_run_has_the_option_in_every_session(gpu, params, search):
+    pytest.importorskip("rapidocr")
+    program = ocr.PROGRAM.replace("RapidOCR()", f"RapidOCR(params={params})")
+    program += f"tell([text, [each.get_provider_options()[{CUDA!r}] for each in sessions]])"
+    option = f"cudnn_conv_algo_search={search}"
+    text, seen = told(gpu.cli("run", "--override-cpu", "--option", option, gpu.script(program)))
+    assert text == ocr.PHRASE
+    assert [options["cudnn_conv_algo_search"] for options in seen] == [search.upper()] * 3
+
+
+def uuid_by_nvidia_smi(gpu):
+    return gpu.command("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader").stdout.split()[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["'auto'", "UUID", "torch.device('cuda')", "torch.cuda.get_device_properties(0).uuid"]
+)
+def test_each_name_selects_the_gpu(gpu, name):
+    assert gpu.run(f"""{USE}
+UUID = {uuid_by_nvidia_smi(gpu)!r}
+{"import torch" if "torch" in name else ""}
+session = ortboot.create_session("model.onnx", {name})
+ortboot.require_gpu(session, 0), ortboot.require_gpu(session, UUID)
+tell([use(session), attempt(ortboot.create_session, "model.onnx", UUID[:-1] + "-")["code"]])
+""") == [CUDA, "bad-device-id"]
+
+
+def test_names_are_settled_without_starting_cuda_and_the_doctor_gives_the_uuid(gpu):
+    uuid = uuid_by_nvidia_smi(gpu)
+    assert gpu.doctor("--device", uuid)["gpus"][0]["uuid"] == uuid
+    assert (
+        gpu.run(f"""{USE}
+ortboot.providers("auto"), ortboot.provider_options({uuid!r})
+if not os.fork():
+    tell(use(ortboot.create_session("model.onnx", "auto")))
+    os._exit(0)
+os.wait()
+""")
+        == CUDA
+    )
+
+
+def test_worker_recipe_under_torchrun(gpu):
+    recipe = (machine.REPO / "docs/recipes.md").read_text().partition("# worker.py")[2]
+    (gpu.home / "worker.py").write_text(recipe.partition("```")[0])
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
+    done = gpu.command(gpu.python, *torchrun, "worker.py")
+    assert done.stdout == "0\n", done.stderr
+
+
+def test_free_memory_is_read_with_no_context(gpu):
+    """What "auto" compares where there are several GPUs."""
+    (free, total), has_a_context = gpu.run("""
+        from ortboot._cuda import liveness
+        from ortboot._process import state
+        driver = state.current().driver
+        driver.open(), driver.start()
+        tell([driver.memory(0), liveness._has_a_context(driver, 0)])
+    """)
+    assert 0 < free <= total and not has_a_context
 
 
 ASSERT_ON_THE_DEVICE = """

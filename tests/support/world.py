@@ -31,6 +31,12 @@ class World(Environment):
         (self.site / "root.pth").write_text(hook)
         self.env["FAKE_LOG"] = str(self.home / "driver.log")
 
+    def without_ortboot(self):
+        """For a copy that comes from elsewhere, and which coverage must not take for the source."""
+        for name in ("ortboot", "root.pth", "coverage.pth"):
+            (self.site / name).unlink(missing_ok=True)
+        return self
+
     def borrow_all(self):
         """Put the packages of the tests' own environment behind this one's."""
         self.write(self.site / "tests.pth", str(installed("pytest").parent))
