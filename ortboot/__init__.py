@@ -28,14 +28,8 @@ if TYPE_CHECKING:
     from ortboot._api.diagnose import diagnose
     from ortboot._api.patch import patch, unpatch
     from ortboot._api.preload import preload, resolve
-    from ortboot._api.session import (
-        create_session,
-        is_available,
-        provider_options,
-        providers,
-        require_gpu,
-        warm_up,
-    )
+    from ortboot._api.providers import provider_options, providers
+    from ortboot._api.session import create_session, is_available, require_gpu, warm_up
     from ortboot._doctor.report import Report
     from ortboot._plan.resolution import Plan
 else:
@@ -46,6 +40,8 @@ else:
             raise AttributeError(f"module 'ortboot' has no attribute {name!r}")
         if name in ("preload", "resolve", "Plan"):
             import ortboot._api.preload as home
+        elif name in ("providers", "provider_options"):
+            import ortboot._api.providers as home
         elif name in ("patch", "unpatch"):
             import ortboot._api.patch as home
         elif name in ("diagnose", "Report"):

@@ -62,6 +62,9 @@ os.environ.pop("ORT_TENSORRT_UNAVAILABLE", None)
 taken = f"{check(table.CUDA)} / {check(table.TENSORRT)}"
 cudnn = next(library.name for library in plan.libraries if library.name.startswith("libcudnn.so"))
 cudart = next(library.name for library in plan.libraries if library.name.startswith("libcudart"))
+ortboot.patch(9)  # which rests on two private methods
+if (attempt(onnxruntime.InferenceSession, "model.onnx") or {}).get("code") != "bad-device-id":
+    wrong.append("patch misses a session")
 tell([cudart.split(".")[2], cudnn.split(".")[2], loads, taken, wrong])
 """
 

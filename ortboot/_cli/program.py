@@ -19,6 +19,7 @@ ELF, SHEBANG, LONGEST_SHEBANG = b"\x7fELF", b"#!", 512
 PYTHON = re.compile(r"(python|pypy)[0-9.]*[a-z]?(\.exe)?", re.IGNORECASE)
 SCRIPT_RUNNERS = ("uv", "pipx", "pdm", "poetry", "hatch")  # after #!, these too mean Python
 LOSES_PYTHONPATH = re.compile(r"^[^#\n]*(PYTHONPATH=(?!.*\$\{?PYTHONPATH)|unset PYTHONPATH)", re.M)
+CLEARS_VARIABLES = re.compile(r"env (-i?|--ignore-environment) |sudo ")
 # https://docs.python.org/3/using/cmdline.html
 FLAGS_WITH_A_VALUE, LAST_FLAGS = "WX", "cm"
 
@@ -51,6 +52,8 @@ def why_it_is_out_of_reach(program: Program) -> str:
     flags = _pythons_flags(program)
     if "S" in flags:
         return "Python's -S turns off start-up hooks"
+    if CLEARS_VARIABLES.match(" ".join([os.path.basename(program.path), *program.words[1:]])):
+        return "it clears the environment; put `ortboot run` after it"
     if _has_our_pth_file():
         return ""
     remedy = "; install ortboot in this environment to reach it"

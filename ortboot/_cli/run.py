@@ -43,7 +43,9 @@ def set_up(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--o", dest="override_cpu", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--fallback", choices=["cpu"], help="use the CPU if the GPU fails")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
-    parser.add_argument("words", nargs=argparse.REMAINDER, help="what to run, and its arguments")
+    parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="SCRIPT | COMMAND", help="with its arguments"
+    )
     parser.set_defaults(command=main, fail=parser.error)
 
 
@@ -64,7 +66,7 @@ def main(arguments: argparse.Namespace) -> int:
         return NOT_FOUND
     obstacle = programs.why_it_is_out_of_reach(program)
     if obstacle:
-        _say(f"{name!r} is not patched: {obstacle}")
+        _say(f"{name!r} may not be patched: {obstacle}")
     try:
         return _become(program)
     except OSError as cause:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
 
+from ortboot._facts.libraries import DRIVER_NAMES
 from ortboot._log import log, warn
 from ortboot._plan import devices
 from ortboot._plan.devices import AUTO, Device
-from ortboot._problem import Failure
+from ortboot._problem import Failure, Problem
 from ortboot._process import state
 from ortboot._process.interrupts import undisturbed
 from ortboot._target import Gpu
@@ -41,6 +42,8 @@ def number_of(process: state.Process, device: Device, *, may_start_driver: bool 
 
 
 def _settle(process: state.Process, name: str, may_start_driver: bool) -> int:
+    if process.host().system not in DRIVER_NAMES:
+        raise Failure(Problem("no-device", "There is no CUDA for this system, and so no GPU."))
     listing = None
     if not may_start_driver and not process.driver.is_in_use():
         listing = _list_in_a_child(name)

@@ -146,7 +146,7 @@ def test_python_without_our_pythonpath_is_reached_if_installed_and_else_named(pr
     executable(programs, "own-path.sh", "#!/bin/sh\nexport PYTHONPATH=/app\npython app.py\n")
     words = words.split()
     done = programs.cli(*RUN, *words)
-    assert told(done) is None and f"ortboot: {words[0]!r} is not patched" in done.stderr
+    assert told(done) is None and f"ortboot: {words[0]!r} may not be patched" in done.stderr
 
     shutil.copy(machine.REPO / "ortboot/_hooks/ortboot.pth", programs.site)
     done = programs.cli(*RUN, *words)
@@ -154,8 +154,9 @@ def test_python_without_our_pythonpath_is_reached_if_installed_and_else_named(pr
     assert told(programs.command(programs.python, "app.py")) is None
 
 
-def test_python_without_site_is_named(programs):
+def test_what_no_hook_can_reach_is_named(programs):
     assert "-S turns off" in programs.cli("run", "python", "-Sc", "pass").stderr
+    assert "clears the environment" in programs.cli("run", "env", "-i", "/bin/true").stderr
 
 
 def test_python_of_another_environment_is_left_alone_and_named(programs, tmp_path_factory):

@@ -126,6 +126,8 @@ def test_system_without_cuda(world):
     assert world.run(mac + ON_CPU) == [["CPUExecutionProvider"], ["ort-cpu-only"]]
     problem = world.run(f"{mac}\n    tell(attempt(ortboot.preload))")
     assert "no CUDA for this system" in problem["text"] and problem["fix"] == []
+    problem = world.run(f"{mac}\n    tell(attempt(ortboot.provider_options, 'auto'))")
+    assert "no CUDA for this system" in problem["text"]
 
 
 def with_a_bundled_plugin(working, registration):

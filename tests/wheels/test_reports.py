@@ -83,6 +83,14 @@ def test_report_4_pairs_on_1_6(home):
     # The binding takes the call, and only then finds that the CPU wheel has no CUDA.
     assert "CUDAExecutionProvider" in ours and "TypeError" not in ours, ours
     assert sent["CUDAExecutionProvider"]["cuda_mem_limit"] == "2147483648"
+    assert stack.run("""
+        import onnxruntime
+        ortboot.patch()
+        session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+        calls = [(onnxruntime.InferenceSession, "model.onnx"),
+                 (session.set_providers, ["CPUExecutionProvider"])]
+        tell([(attempt(*call) or {}).get("code") for call in calls])
+    """) == ["ort-cpu-only", None]
     code = "tell(ortboot.create_session('model.onnx', fallback='cpu').get_providers())"
     assert stack.run(code) == ["CPUExecutionProvider"]
 

@@ -184,8 +184,10 @@ def test_child_never_outlives_its_parent(working):
 
 def test_run_keeps_arguments_and_exit_status(working):
     script = working.script(f"{LOADS}tell([provider_loads(), sys.argv[1:]]); sys.exit(7)")
-    done = working.cli("run", script, "a b")
-    assert done.returncode == 7 and 'TOLD [true, ["a b"]]' in done.stdout
+    for how in ([], ["python"]):
+        done = working.cli("run", *how, script, "a b")
+        assert done.returncode == 7 and 'TOLD [true, ["a b"]]' in done.stdout, done.stderr
+    assert working.cli("run", "no-such-command").returncode == 127
 
 
 def test_delay_imports_and_gpu_code_agree_with_pefile(windows):
