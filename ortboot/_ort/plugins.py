@@ -48,13 +48,16 @@ def require_device(ort: Ort, device_id: int) -> None:
 
 def is_in_use(ort: Ort) -> bool:
     """Whether a session that asks for CUDA is to get a plugin."""
-    if not _devices(ort):
-        return is_bundled(ort)
-    return is_taken_by_name(ort) or not ort.get_device().startswith("GPU")
+    if _is_taken_by_name(ort) and _devices(ort):
+        return True
+    return is_bundled(ort) or needs_sess_options(ort)
 
 
-def is_taken_by_name(ort: Ort) -> bool:
-    return release_of(ort.__version__) >= FIRST_TO_TAKE_THE_PLUGIN_BY_NAME
+def needs_sess_options(ort: Ort) -> bool:
+    """Whether the name would give no CUDA at all. In a GPU build it gives that build's own."""
+    if _is_taken_by_name(ort) or not _devices(ort):
+        return False
+    return not ort.get_device().startswith("GPU")
 
 
 def add_to(sess_options: SessionOptions, ort: Ort, values: Mapping[str, str]) -> None:
@@ -84,6 +87,10 @@ def warn_of_unread_options(values: Mapping[str, str]) -> None:
     if unread:
         message = f"The CUDA plugin is not known to read {unread}, and may ignore that."
         warn(RuntimeWarning(f"{message} onnxruntime-gpu's own provider confirms its options."))
+
+
+def _is_taken_by_name(ort: Ort) -> bool:
+    return release_of(ort.__version__) >= FIRST_TO_TAKE_THE_PLUGIN_BY_NAME
 
 
 def _devices(ort: Ort) -> dict[str, object]:

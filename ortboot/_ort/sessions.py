@@ -57,15 +57,14 @@ def construct(
 def create(ort: Ort, session: Session, call: Create, providers: Providers) -> None:
     """Stands in for `_create_inference_session`, which is `call`, and allows no second try."""
     session.disable_fallback()
-    has_plugin = CUDA in providers and plugins.is_in_use(ort)
-    if has_plugin and not plugins.is_taken_by_name(ort):
+    if CUDA in providers and plugins.needs_sess_options(ort):
         session._sess_options = session._sess_options or ort.SessionOptions()
         plugins.add_to(session._sess_options, ort, providers[CUDA])
         providers = {}
     names = _in_this_build(ort, providers)
     values = [dict(providers[name]) for name in names]
     # A plugin's default is the first GPU that it lists, which need not be CUDA's first.
-    if CUDA in names and not has_plugin:
+    if CUDA in names and not plugins.is_in_use(ort):
         values[names.index(CUDA)] = _without_needless_device(ort, providers[CUDA])
     with_retries(lambda: call(names, values))
 
