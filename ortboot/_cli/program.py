@@ -89,10 +89,10 @@ def _is_a_script(name: str) -> bool:
 
 def _with_this_environment_on_the_path(env: Mapping[str, str]) -> dict[str, str]:
     """So that its commands are found though it has not been activated."""
-    scripts, entries = sysconfig.get_path("scripts"), os.get_exec_path(env)
-    if scripts not in entries:
-        entries.insert(0, scripts)
-    return {**env, "PATH": os.pathsep.join(entries)}
+    entries = os.get_exec_path(env)
+    own = dict.fromkeys([sysconfig.get_path("scripts"), os.path.dirname(sys.executable)])
+    absent = [folder for folder in own if folder not in entries]
+    return {**env, "PATH": os.pathsep.join([*absent, *entries])}
 
 
 def _start_of(path: str) -> bytes:
