@@ -15,7 +15,7 @@ from ortboot._ort.sessions import own_class
 from ortboot._plan.resolution import LibraryRequest
 from ortboot._process import patching, sessions, state
 from ortboot._process.interrupts import undisturbed
-from ortboot._process.patching import PatchSettings
+from ortboot._process.patching import Hook, PatchSettings
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort
@@ -48,8 +48,8 @@ def patch(
         ort, loaded = undisturbed(process, lambda: sessions.import_for_any_session(process, wanted))
         _warn_of_problems(loaded, may_fall_back)
         which = override_cpu if callable(override_cpu) else bool(override_cpu)
-        process.patch = PatchSettings(overrides, which, may_fall_back, wanted.search_paths)
-        _replace_functions(process, ort, loaded)
+        settings = PatchSettings(overrides, which, may_fall_back, wanted.search_paths)
+        patching.apply(process, settings, _hooks(ort, loaded))
 
 
 def unpatch() -> None:
@@ -65,16 +65,17 @@ def _warn_of_problems(loaded: Resolution, may_fall_back: bool) -> None:
         warn(FallbackWarning(message, cause=error) if may_fall_back else RuntimeWarning(message))
 
 
-def _replace_functions(process: state.Process, ort: Ort, loaded: Resolution) -> None:
+def _hooks(ort: Ort, loaded: Resolution) -> list[Hook]:
     """The class is changed, not its name rebound, so as to reach subclasses and earlier imports.
 
     These two methods lie beneath the constructor and set_providers in every release. They get the
     final arguments, whoever else has wrapped those and with whatever signature.
     """
     kind = own_class(ort)
-    patching.replace(
-        process, kind, "_create_inference_session", functools.partial(patched.creating, ort)
-    )
-    patching.replace(process, kind, "_reset_session", functools.partial(patched.resetting, ort))
+    hooks = [
+        Hook(kind, "_create_inference_session", functools.partial(patched.creating, ort)),
+        Hook(kind, "_reset_session", functools.partial(patched.resetting, ort)),
+    ]
     if loaded.ort.uses_plugin:
-        patching.replace(process, ort, "get_available_providers", patched.offering_cuda)
+        hooks.append(Hook(ort, "get_available_providers", patched.offering_cuda))
+    return hooks

@@ -52,7 +52,7 @@ def overrides_from(
 
 
 def is_for_the_gpu(call: Call, override_cpu: bool | ByModel) -> bool:
-    before_the_cpu = list(itertools.takewhile(lambda name: name != CPU, call.names))
+    before_the_cpu = _before_the_cpu(call.names)
     if not call.names or any(name in OPTIONS for name in before_the_cpu):
         return True
     if any(name not in NO_ACCELERATOR for name in before_the_cpu):
@@ -82,9 +82,13 @@ def request_for(
     return request._replace(providers=providers)
 
 
+def _before_the_cpu(names: list[str]) -> list[str]:
+    """Any later provider gets no node."""
+    return list(itertools.takewhile(lambda name: name != CPU, names))
+
+
 def _providers_to_ask_for(names: list[str], known: Collection[str]) -> list[str]:
-    before_the_cpu = itertools.takewhile(lambda name: name != CPU, names)
-    if not any(name in OPTIONS for name in before_the_cpu):
+    if not any(name in OPTIONS for name in _before_the_cpu(names)):
         names = [CUDA, *names]
     for name in names:
         if name not in known and name not in OPTIONS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple
 
 from ortboot._process.state import Process
 
@@ -19,20 +19,27 @@ class PatchSettings(NamedTuple):
     search_paths: tuple[str, ...]
 
 
-class Replacement(NamedTuple):
+class Hook(NamedTuple):
     owner: object  # a class or a module
+    name: str
+    wrap: Callable[[Function], Function]
+
+
+class Replacement(NamedTuple):
+    owner: object
     wrapper: Function
     original: Function
 
 
-def replace(
-    process: Process, owner: object, name: str, wrap: Callable[[Function], Function]
-) -> None:
+def apply(process: Process, settings: PatchSettings, hooks: Iterable[Hook]) -> None:
     with process.lock:
-        if name not in process.replacements:
-            original = getattr(owner, name)
-            process.replacements[name] = Replacement(owner, wrap(original), original)
-            setattr(owner, name, process.replacements[name].wrapper)
+        process.patch = settings
+        for owner, name, wrap in hooks:
+            if name not in process.replacements:
+                original = getattr(owner, name)
+                wrapper = wrap(original)
+                process.replacements[name] = Replacement(owner, wrapper, original)
+                setattr(owner, name, wrapper)
 
 
 def undo(process: Process) -> None:
