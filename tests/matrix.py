@@ -15,8 +15,8 @@ RELEASES = """1.11.1 1.12.1 1.13.1 1.14.1 1.15.1 1.16.3 1.17.1 1.18.1 1.19.2 1.2
 CHECK = """
 plan = ortboot.preload()
 import onnxruntime
-from ortboot._facts import providers as table
-from ortboot._machine.ort_install import installed_release
+from ortboot._data import providers as table
+from ortboot._system.ort_install import installed_release
 from ortboot._ort import options
 from onnxruntime.capi import _pybind_state as binding
 release = installed_release()

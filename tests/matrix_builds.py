@@ -19,7 +19,7 @@ from support import machine
 
 from ortboot import _binary
 from ortboot._binary import fatbin
-from ortboot._facts.gpu_builds import CUDNN_WHEELS, LINUX, LINUX_ARM, ORT_WHEELS, WINDOWS
+from ortboot._data.gpu_builds import CUDNN_WHEELS, LINUX, LINUX_ARM, ORT_WHEELS, WINDOWS
 
 ORT = "onnxruntime-gpu"
 PYTHONS = range(8, 16)

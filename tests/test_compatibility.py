@@ -10,9 +10,9 @@ import pytest
 from support import described, machine, models, native
 
 import ortboot
-from ortboot import _problem
+from ortboot import _errors
 from ortboot._doctor import findings
-from ortboot._machine.packages import Package
+from ortboot._system.packages import Package
 
 SIGNATURES = {
     "preload": "(*, search_paths=(), cudnn=True, tensorrt=False, strict=True)",
@@ -193,7 +193,7 @@ def test_signature(name):
 
 
 def test_codes():
-    assert set(_problem.CODES) == CODES
+    assert set(_errors.CODES) == CODES
 
 
 @pytest.mark.parametrize("command", FLAGS)

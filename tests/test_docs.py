@@ -10,8 +10,8 @@ import pytest
 from support import machine, offline
 from support.process import ask
 
-from ortboot import _problem
-from ortboot._facts import providers
+from ortboot import _errors as _problem
+from ortboot._data import providers
 from ortboot._tune import advice, candidates, course
 
 CUDA = "CUDAExecutionProvider"

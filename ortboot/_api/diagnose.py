@@ -9,17 +9,17 @@ from ortboot._doctor.examine import Question
 from ortboot._doctor.findings import Findings
 from ortboot._doctor.gather import gather
 from ortboot._doctor.report import Report
+from ortboot._errors import Failure, root_cause_first
+from ortboot._libraries.resolution import LibraryRequest
 from ortboot._ort import defaults
 from ortboot._ort import request as requests
 from ortboot._ort.model import as_source
 from ortboot._ort.options import as_device
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._problem import Failure, root_cause_first
 from ortboot._process import child, choice, sessions, state
 
 if TYPE_CHECKING:
-    from ortboot._plan.devices import DeviceId
-    from ortboot._plan.resolution import Paths
+    from ortboot._gpu.devices import DeviceId
+    from ortboot._libraries.resolution import Paths
 
 
 def diagnose(

@@ -7,16 +7,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Sequence
 
-from ortboot._errors import BadOptionError, OrtbootError
-from ortboot._log import log
-from ortboot._machine import limits
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._problem import CURED_BY_INSTALLING, Failure, Problem
+from ortboot._errors import CURED_BY_INSTALLING, BadOptionError, Failure, OrtbootError, Problem, log
+from ortboot._libraries.resolution import LibraryRequest
 from ortboot._process import state
 from ortboot._process.interrupts import undisturbed
+from ortboot._system import limits
 
 if TYPE_CHECKING:
-    from ortboot._target import Target
+    from ortboot._gpu.target import Target
 
 USUAL = LibraryRequest()
 # After one of these, asking the driver again would bring nothing but the wait.
@@ -64,7 +62,7 @@ def errors_for(
 def with_commands(
     problems: Sequence[Problem], cause: BaseException | None = None
 ) -> tuple[OrtbootError, ...]:
-    from ortboot._fixes.shell import command, shell_of
+    from ortboot._system.shell import command, shell_of
 
     shell = shell_of(state.current().host())
     return tuple(
@@ -90,8 +88,9 @@ def _with_the_fix(
     # A frozen app is mended by whoever built it.
     if codes.isdisjoint(CURED_BY_INSTALLING) or host.bundle:
         return problems
-    from ortboot._machine.target import this_machine
-    from ortboot._process import assessment, survey
+    from ortboot._fix import assessment
+    from ortboot._gpu.machine import this_machine
+    from ortboot._process import survey
 
     if target is None or target.gpu is None:  # the checks stopped short of it
         may_ask = codes.isdisjoint(DRIVER_HAS_NO_ANSWER)

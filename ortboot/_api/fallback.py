@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from ortboot._api.explain import error_for
-from ortboot._errors import FallbackWarning
-from ortboot._log import warn
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._problem import Failure, bad_option
+from ortboot._errors import Failure, FallbackWarning, bad_option, warn
+from ortboot._libraries.resolution import LibraryRequest
 
 CALLERS_FAULT = ("bad-option", "bad-model")
 

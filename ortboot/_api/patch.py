@@ -8,19 +8,18 @@ from typing import TYPE_CHECKING, Any, Callable, Literal
 from ortboot._api import patched
 from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._api.fallback import is_allowed
-from ortboot._errors import FallbackWarning
-from ortboot._log import warn
+from ortboot._errors import FallbackWarning, warn
+from ortboot._libraries.resolution import LibraryRequest
 from ortboot._ort import redirection
 from ortboot._ort.sessions import own_class
-from ortboot._plan.resolution import LibraryRequest
 from ortboot._process import patching, sessions, state
 from ortboot._process.interrupts import undisturbed
 from ortboot._process.patching import Hook, PatchSettings
 
 if TYPE_CHECKING:
+    from ortboot._gpu.devices import DeviceId
+    from ortboot._libraries.resolution import Paths, Resolution
     from ortboot._ort.protocols import Ort
-    from ortboot._plan.devices import DeviceId
-    from ortboot._plan.resolution import Paths, Resolution
 
 
 def patch(

@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from ortboot._api import fallback
 from ortboot._api.explain import ExplainFailures, error_for
-from ortboot._facts.providers import CPU, CUDA, ON_THE_GPU, OPTIONS
-from ortboot._log import log, warn
-from ortboot._machine.ort_install import installed_release
+from ortboot._data.providers import CPU, CUDA, ON_THE_GPU, OPTIONS
+from ortboot._errors import LIBRARY_CODES, Failure, log, warn
+from ortboot._libraries.resolution import LibraryRequest
 from ortboot._ort import defaults, plugins, redirection
 from ortboot._ort import sessions as ort_sessions
 from ortboot._ort.model import name_of
 from ortboot._ort.redirection import Call
 from ortboot._ort.request import SessionRequest, entries_of
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._problem import LIBRARY_CODES, Failure
 from ortboot._process import sessions, state
+from ortboot._system.ort_install import installed_release
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, Providers, Session, SessionOptions

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ortboot._api.explain import ExplainFailures, errors_for
-from ortboot._plan.resolution import LibraryRequest, Plan, Resolution
-from ortboot._problem import Failure
+from ortboot._errors import Failure
+from ortboot._libraries.resolution import LibraryRequest, Plan, Resolution
 from ortboot._process import libraries, state
 
 if TYPE_CHECKING:
-    from ortboot._plan.resolution import Paths
+    from ortboot._libraries.resolution import Paths
 
 
 def resolve(*, search_paths: Paths = (), cudnn: bool = True, tensorrt: bool = False) -> Plan:

@@ -5,18 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ortboot._api.explain import ExplainFailures
-from ortboot._facts.providers import CPU, CUDA
-from ortboot._facts.releases import (
-    FIRST_TO_TAKE_THE_PLUGIN_BY_NAME,
-    FIRST_WITH_OPTIONS_IN_PROVIDERS,
-)
+from ortboot._data.providers import CPU, CUDA
+from ortboot._data.releases import FIRST_TO_TAKE_THE_PLUGIN_BY_NAME, FIRST_WITH_OPTIONS_IN_PROVIDERS
+from ortboot._errors import Failure, bad_option
+from ortboot._libraries.resolution import LibraryRequest
 from ortboot._ort import request as requests
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._problem import Failure, bad_option
 from ortboot._process import choice, libraries, sessions, state
 
 if TYPE_CHECKING:
-    from ortboot._plan.devices import DeviceId
+    from ortboot._gpu.devices import DeviceId
 
 
 def provider_options(device_id: DeviceId = 0, **options: object) -> dict[str, str]:

@@ -8,26 +8,25 @@ from typing import TYPE_CHECKING, Any, Literal
 from ortboot._api import fallback as fallbacks
 from ortboot._api.explain import ExplainFailures
 from ortboot._cuda import liveness
-from ortboot._log import log, warn
-from ortboot._machine import limits
+from ortboot._errors import Failure, bad_option, log, warn
+from ortboot._libraries.resolution import LibraryRequest
 from ortboot._ort import defaults, plugins
 from ortboot._ort import providers as ort_providers
 from ortboot._ort import request as requests
 from ortboot._ort.model import as_source
 from ortboot._ort.options import as_device
 from ortboot._ort.sessions import construct, require_a_gpu
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._problem import Failure, bad_option
 from ortboot._process import choice, head_start, preset, sessions, state
 from ortboot._process.interrupts import may_be_from_a_handler, undisturbed
+from ortboot._system import limits
 
 if TYPE_CHECKING:
     import onnx
     import onnxruntime
 
+    from ortboot._gpu.devices import DeviceId
+    from ortboot._libraries.resolution import Paths
     from ortboot._ort.protocols import Ort, Session
-    from ortboot._plan.devices import DeviceId
-    from ortboot._plan.resolution import Paths
 
 
 def create_session(

@@ -17,7 +17,7 @@ def set_up(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ortboot._repair import data, text, verdict  # slow, and `ortboot run` should be quick
+    from ortboot._fix import data, text, verdict  # slow, and `ortboot run` should be quick
 
     with ExplainFailures():
         found = verdict.from_files(target.question(arguments))

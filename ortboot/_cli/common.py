@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import signal
 
+from ortboot._errors import Failure
+from ortboot._gpu.devices import Device
 from ortboot._ort.options import as_device
-from ortboot._plan.devices import Device
-from ortboot._problem import Failure
 
 SUCCESS = 0
 PROBLEM = 1

@@ -9,13 +9,12 @@ import sys
 
 from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._cli import common
-from ortboot._fixes import shell
-from ortboot._machine.host import path_entries
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._plan.search import Search
-from ortboot._problem import SetVariable
+from ortboot._errors import SetVariable, printable
+from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.search import Search
 from ortboot._process import libraries, state
-from ortboot._text import printable
+from ortboot._system import shell
+from ortboot._system.host import path_entries
 
 HELP = "print the library path, for programs that are not Python"
 

@@ -28,7 +28,7 @@ def set_up(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ortboot._repair import course  # slow, and `ortboot run` should be quick
+    from ortboot._fix import command as course  # slow, and `ortboot run` should be quick
 
     # With --json, what is meant for a person goes beside it.
     screen = sys.stderr if arguments.json else sys.stdout

@@ -11,12 +11,12 @@ import sys
 
 from ortboot._api.explain import ExplainFailures
 from ortboot._cli import common
-from ortboot._cli import program as programs
-from ortboot._cli.program import Program
-from ortboot._hooks import run as hook
-from ortboot._machine.ort_install import installed_release
+from ortboot._errors import bad_option
 from ortboot._ort import redirection
-from ortboot._problem import bad_option
+from ortboot._run import hook as hook
+from ortboot._run import program as programs
+from ortboot._run.program import Program
+from ortboot._system.ort_install import installed_release
 
 HELP = "run a script, a module or any command with its sessions on the GPU"
 CANNOT_BE_RUN, NOT_FOUND = 126, 127  # as shells have them

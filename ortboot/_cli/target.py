@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from ortboot._machine import described
-from ortboot._target import DriverInfo, Gpu
+from ortboot._gpu import described
+from ortboot._gpu.target import DriverInfo, Gpu
 
 if TYPE_CHECKING:
-    from ortboot._repair.verdict import Question
+    from ortboot._fix.verdict import Question
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +28,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def question(arguments: argparse.Namespace) -> Question:
-    from ortboot._machine.target import this_python
-    from ortboot._plan.resolution import LibraryRequest
+    from ortboot._fix.verdict import Question
+    from ortboot._gpu.machine import this_python
+    from ortboot._libraries.resolution import LibraryRequest
     from ortboot._process import state
-    from ortboot._repair.verdict import Question
 
     request = LibraryRequest(tensorrt=arguments.tensorrt)
     if not arguments.gpu and not arguments.driver:

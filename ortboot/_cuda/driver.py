@@ -11,16 +11,16 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Callable, NamedTuple
 
 from ortboot import _binary
-from ortboot._cuda import driver_problems
-from ortboot._cuda.loader import Loader
-from ortboot._facts import statuses
-from ortboot._facts.libraries import DRIVER_NAMES
-from ortboot._facts.statuses import NO_DEVICE, NOT_FOUND, NOT_INITIALIZED, SUCCESS
-from ortboot._machine import limits
-from ortboot._machine.host import Host, current_host
-from ortboot._machine.loader_path import driver_file
-from ortboot._problem import Failure, Problem
-from ortboot._target import DriverInfo, Gpu
+from ortboot._data import statuses
+from ortboot._data.libraries import DRIVER_NAMES
+from ortboot._data.statuses import NO_DEVICE, NOT_FOUND, NOT_INITIALIZED, SUCCESS
+from ortboot._errors import Failure, Problem
+from ortboot._gpu import causes as driver_problems
+from ortboot._gpu.target import DriverInfo, Gpu
+from ortboot._system import limits
+from ortboot._system.host import Host, current_host
+from ortboot._system.loader import Loader
+from ortboot._system.loader_path import driver_file
 
 COMPUTE_MODE, COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 20, 75, 76  # CUdevice_attribute
 CU_COMPUTEMODE_PROHIBITED = 2

@@ -5,10 +5,10 @@ from __future__ import annotations
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 from ortboot._cuda.driver import Driver
-from ortboot._facts import statuses
-from ortboot._facts.statuses import SUCCESS
-from ortboot._machine import nvidia_devices
-from ortboot._problem import Problem
+from ortboot._data import statuses
+from ortboot._data.statuses import SUCCESS
+from ortboot._errors import Problem
+from ortboot._gpu import nvidia_devices
 
 CU_LIMIT_STACK_SIZE = 0
 # The context has not failed. At worst the program has reset it, and its next use renews it.

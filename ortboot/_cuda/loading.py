@@ -7,10 +7,10 @@ import os
 import sys
 from typing import Callable, Iterator, Sequence
 
-from ortboot._cuda.loader import Loader
-from ortboot._facts import libraries, releases
-from ortboot._plan.resolution import ALREADY_LOADED, LibraryFile, Resolution, libraries_of
-from ortboot._problem import Failure, Problem, raised_in, root_cause_first
+from ortboot._data import libraries, releases
+from ortboot._errors import Failure, Problem, raised_in, root_cause_first
+from ortboot._libraries.resolution import ALREADY_LOADED, LibraryFile, Resolution, libraries_of
+from ortboot._system.loader import Loader
 
 
 def load(resolution: Resolution, loader: Loader, open_driver: Callable[[], object]) -> Resolution:

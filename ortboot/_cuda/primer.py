@@ -14,9 +14,9 @@ from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from typing import Callable
 
 from ortboot._cuda.driver import Driver
-from ortboot._facts import libraries
-from ortboot._facts.statuses import SUCCESS
-from ortboot._plan.resolution import LibraryFile
+from ortboot._data import libraries
+from ortboot._data.statuses import SUCCESS
+from ortboot._libraries.resolution import LibraryFile
 
 CU_STREAM_CAPTURE_MODE_RELAXED, CU_STREAM_NON_BLOCKING = 2, 1
 CUBLAS_TF32_TENSOR_OP_MATH, CUBLAS_OP_N = 3, 0

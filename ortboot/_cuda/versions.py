@@ -7,8 +7,8 @@ from ctypes import byref, c_int
 from typing import Callable
 
 from ortboot._cuda.driver import unpack_version
-from ortboot._facts.libraries import stem_of
-from ortboot._facts.statuses import SUCCESS
+from ortboot._data.libraries import stem_of
+from ortboot._data.statuses import SUCCESS
 
 # libraryPropertyType, in the toolkit's library_types.h
 MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL = 0, 1, 2

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
+from ortboot._data.releases import FIRST_TO_KEEP_PLANS, FIRST_WITH_CUDNN_PLANS, PLANS_KEPT
 from ortboot._doctor.findings import Cause
-from ortboot._facts.releases import FIRST_TO_KEEP_PLANS, FIRST_WITH_CUDNN_PLANS, PLANS_KEPT
 
 
 class Reason(NamedTuple):

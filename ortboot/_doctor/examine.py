@@ -10,7 +10,9 @@ import sys
 from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple
 
 from ortboot._cuda.versions import version_of
+from ortboot._data.providers import CPU
 from ortboot._doctor import model as models
+from ortboot._doctor import placement
 from ortboot._doctor.findings import (
     DriverFacts,
     Facts,
@@ -22,14 +24,13 @@ from ortboot._doctor.findings import (
     RejectedCopy,
     SearchedFolder,
 )
-from ortboot._facts.providers import CPU
-from ortboot._machine.loader_path import driver_release
-from ortboot._ort import placement, smoke
-from ortboot._plan.resolution import LibraryRequest, Resolution
-from ortboot._plan.search import Search
-from ortboot._problem import Failure, Problem, is_waived, waiver_note
+from ortboot._errors import Failure, Problem, is_waived, waiver_note
+from ortboot._libraries.resolution import LibraryRequest, Resolution
+from ortboot._libraries.search import Search
+from ortboot._ort import smoke
 from ortboot._process import causes, checks, child, libraries, sessions, state
 from ortboot._process.checks import Check, Examination
+from ortboot._system.loader_path import driver_release
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Providers

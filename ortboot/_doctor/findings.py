@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ortboot._ort.placement import Placement
-from ortboot._problem import Problem
-from ortboot._target import Target
+from ortboot._doctor.placement import Placement
+from ortboot._errors import Problem
+from ortboot._gpu.target import Target
 
 Cause = Literal[
     "opset", "quantisation", "data-type", "attributes", "no-kernel", "unknown", "shape", "added"

@@ -7,9 +7,8 @@ from typing import Callable
 
 from ortboot._doctor.examine import Question, examine, examine_the_cpu, nothing_yet
 from ortboot._doctor.findings import Findings
-from ortboot._log import log
+from ortboot._errors import Failure, Problem, log
 from ortboot._ort.stderr import with_logged_reason
-from ortboot._problem import Failure, Problem
 from ortboot._process import child, isolation
 from ortboot._process.interrupts import undisturbed
 from ortboot._process.state import Process

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Iterable, Iterator, NamedTuple
 
-from ortboot._doctor import advice
+from ortboot._data.operators import DYNAMICALLY_QUANTISED
+from ortboot._doctor import advice, placement
+from ortboot._doctor import graph as graphs
 from ortboot._doctor.advice import Reason
 from ortboot._doctor.findings import CpuOperator
-from ortboot._facts.operators import DYNAMICALLY_QUANTISED
-from ortboot._machine.ort_install import release_of
-from ortboot._ort import graph as graphs
-from ortboot._ort import placement
+from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
-    from ortboot._ort.graph import Graph
-    from ortboot._ort.placement import Loaded, Placement
+    from ortboot._doctor.graph import Graph
+    from ortboot._doctor.placement import Loaded, Placement
+    from ortboot._doctor.session_log import Node
     from ortboot._ort.protocols import Ort, Providers
-    from ortboot._ort.session_log import Node
 
 
 class ModelFindings(NamedTuple):

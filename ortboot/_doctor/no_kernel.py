@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Sequence
 
 from ortboot._doctor import advice
 from ortboot._doctor.advice import Reason
-from ortboot._ort.graph import Graph, Use
-from ortboot._ort.kernels import Prober
-from ortboot._ort.one_node import has_types_of_its_own
-from ortboot._ort.session_log import Node
+from ortboot._doctor.graph import Graph, Use
+from ortboot._doctor.kernels import Prober
+from ortboot._doctor.one_node import has_types_of_its_own
+from ortboot._doctor.session_log import Node
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort

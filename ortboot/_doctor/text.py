@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Callable, Iterable, Iterator
 
-from ortboot._facts.libraries import family_of, major_of
-from ortboot._text import printable
+from ortboot._data.libraries import family_of, major_of
+from ortboot._errors import printable
 
 if TYPE_CHECKING:
     from ortboot._doctor.findings import CpuOperator, DriverFacts, GpuFacts, OrtFacts
+    from ortboot._doctor.placement import Placement
     from ortboot._doctor.report import Report
     from ortboot._errors import OrtbootError
-    from ortboot._ort.placement import Placement
 
     Paint = Callable[[str, str], str]
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from ortboot._errors import SlowModelWarning
-from ortboot._facts.operators import HEAVY
-from ortboot._facts.providers import CPU
+from ortboot._data.operators import HEAVY
+from ortboot._data.providers import CPU
+from ortboot._errors import SlowModelWarning, printable
 from ortboot._ort import session_options, sessions
 from ortboot._ort.model import name_of
-from ortboot._text import printable
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, Session, SessionOptions

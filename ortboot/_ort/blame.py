@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from ortboot._facts.providers import CPU
+from ortboot._data.providers import CPU
+from ortboot._errors import Problem
 from ortboot._ort import failures, session_options, sessions
 from ortboot._ort import model as models
-from ortboot._problem import Problem
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, SessionOptions

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ortboot._facts.providers import CPU, CUDA, NEWEST, SEARCH
-from ortboot._facts.releases import FIRST_WITH_CUDNN_PLANS
+from ortboot._data.providers import CPU, CUDA, NEWEST, SEARCH
+from ortboot._data.releases import FIRST_WITH_CUDNN_PLANS
 from ortboot._ort import session_options
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 
-from ortboot._facts import statuses
-from ortboot._facts.providers import CUDA, TENSORRT
-from ortboot._facts.releases import CUDA_UNAVAILABLE, TENSORRT_UNAVAILABLE
-from ortboot._machine import limits
-from ortboot._problem import Problem, raised_in
+from ortboot._data import statuses
+from ortboot._data.providers import CUDA, TENSORRT
+from ortboot._data.releases import CUDA_UNAVAILABLE, TENSORRT_UNAVAILABLE
+from ortboot._errors import Problem, raised_in
+from ortboot._system import limits
 
 STATUS_NUMBER = re.compile(r"CUDA failure (\d+)")
 GPU_FAILED = Problem("smoke-failed", "The GPU failed.")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from ortboot._machine import limits
-from ortboot._machine.host import absolute
-from ortboot._problem import Failure, Problem, Run, raised_in
+from ortboot._errors import Failure, Problem, Run, raised_in
+from ortboot._system import limits
+from ortboot._system.host import absolute
 
 LFS_POINTER = b"version https://git-lfs"
 # What a file starts with when a download has gone wrong or the format is another one.

@@ -6,13 +6,12 @@ import operator
 import os
 from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
-from ortboot._facts.providers import CUDA, NEWEST, OPTIONS, RENAMED, TENSORRT, VALUE_SINCE
-from ortboot._log import warn
-from ortboot._machine import modules
+from ortboot._data.providers import CUDA, NEWEST, OPTIONS, RENAMED, TENSORRT, VALUE_SINCE
+from ortboot._errors import bad_option, warn
+from ortboot._gpu import devices
+from ortboot._gpu.devices import Device
 from ortboot._ort import streams
-from ortboot._plan import devices
-from ortboot._plan.devices import Device
-from ortboot._problem import bad_option
+from ortboot._system import modules
 
 TRUTH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),

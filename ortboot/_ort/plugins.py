@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Mapping
 
-from ortboot._facts.providers import CUDA, READ_BY_THE_PLUGIN
-from ortboot._facts.releases import FIRST_TO_TAKE_THE_PLUGIN_BY_NAME
-from ortboot._log import warn
-from ortboot._machine.ort_install import release_of
+from ortboot._data.providers import CUDA, READ_BY_THE_PLUGIN
+from ortboot._data.releases import FIRST_TO_TAKE_THE_PLUGIN_BY_NAME
+from ortboot._errors import Failure, Problem, bad_option, warn
 from ortboot._ort import failures
 from ortboot._ort.session_options import config_entry
-from ortboot._problem import Failure, Problem, bad_option
+from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, SessionOptions

@@ -5,13 +5,12 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, cast
 
-from ortboot._facts.providers import CUDA
-from ortboot._log import log
-from ortboot._machine import limits, modules
-from ortboot._machine.ort_install import OrtInstall
+from ortboot._data.providers import CUDA
+from ortboot._errors import ORT_CODES, Failure, Problem, log
+from ortboot._libraries.resolution import Resolution
 from ortboot._ort import plugins
-from ortboot._plan.resolution import Resolution
-from ortboot._problem import ORT_CODES, Failure, Problem
+from ortboot._system import limits, modules
+from ortboot._system.ort_install import OrtInstall
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort

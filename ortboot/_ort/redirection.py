@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import Any, Callable, Collection, Mapping, NamedTuple, Optional, Sequence
 
-from ortboot._facts.providers import CPU, CUDA, OPTIONS, TENSORRT
-from ortboot._log import log
+from ortboot._data.providers import CPU, CUDA, OPTIONS, TENSORRT
+from ortboot._errors import Failure, log
+from ortboot._gpu.devices import Device
 from ortboot._ort import options
 from ortboot._ort import request as requests
 from ortboot._ort.request import Given, Items, SessionRequest
-from ortboot._plan.devices import Device
-from ortboot._problem import Failure
 
 # Providers that take no node from the CPU, so that listing one is no choice of hardware.
 NO_ACCELERATOR = (CPU, "AzureExecutionProvider")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Iterable, List, Mapping, NamedTuple, Sequence, Tuple
 
-from ortboot._facts.providers import CPU, CUDA, OPTIONS, STREAM, TENSORRT
+from ortboot._data.providers import CPU, CUDA, OPTIONS, STREAM, TENSORRT
+from ortboot._errors import bad_option
+from ortboot._gpu.devices import Device
 from ortboot._ort import options, streams
-from ortboot._plan.devices import Device
-from ortboot._problem import bad_option
 
 SUFFIX = "ExecutionProvider"
 FULL_NAMES = {

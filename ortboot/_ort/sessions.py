@@ -5,13 +5,12 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Callable, Mapping, TypeVar
 
-from ortboot._facts.providers import CPU, CUDA, ON_THE_GPU, OPTIONS, TENSORRT
-from ortboot._facts.releases import FIRST_TO_WARN_OF_DEVICE_ID
-from ortboot._log import log
-from ortboot._machine.ort_install import release_of
+from ortboot._data.providers import CPU, CUDA, ON_THE_GPU, OPTIONS, TENSORRT
+from ortboot._data.releases import FIRST_TO_WARN_OF_DEVICE_ID
+from ortboot._errors import Failure, Problem, bad_option, log
 from ortboot._ort import failures, options, plugins
 from ortboot._ort.session_options import config_entry
-from ortboot._problem import Failure, Problem, bad_option
+from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, Providers, Session, SessionOptions

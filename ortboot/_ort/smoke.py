@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Callable, Mapping
 
-from ortboot._facts.providers import CPU, CUDA, SEARCH
-from ortboot._facts.releases import FIRST_TO_REFUSE_CPU_NODES
-from ortboot._log import log
-from ortboot._machine.host import read_text
-from ortboot._machine.ort_install import release_of
+from ortboot._data.providers import CPU, CUDA, SEARCH
+from ortboot._data.releases import FIRST_TO_REFUSE_CPU_NODES
+from ortboot._errors import Failure, Problem, log
 from ortboot._ort import failures, session_options, sessions
 from ortboot._ort.smoke_models import WITH_CONV, WITHOUT_CONV
-from ortboot._problem import Failure, Problem
+from ortboot._system.host import read_text
+from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
     from numpy import ndarray

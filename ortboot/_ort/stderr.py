@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ortboot._machine import limits
-from ortboot._problem import Problem
+from ortboot._errors import Problem
+from ortboot._system import limits
 
 ENTRY_PREFIX = re.compile(r"\[([VIWEF]):onnxruntime")  # with the severity
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")

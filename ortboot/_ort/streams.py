@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Mapping
 
-from ortboot._facts.providers import CUDA, OPTIONS, STREAM
-from ortboot._log import warn
+from ortboot._data.providers import CUDA, OPTIONS, STREAM
+from ortboot._errors import warn
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Session

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from ortboot._facts.libraries import family_of
-from ortboot._machine import limits
-from ortboot._problem import Problem, SetVariable
+from ortboot._data.libraries import family_of
+from ortboot._errors import Problem, SetVariable
 from ortboot._process import restart
+from ortboot._system import limits
 
 if TYPE_CHECKING:
     from ortboot._process.checks import Examination

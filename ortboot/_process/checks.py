@@ -10,17 +10,16 @@ import os
 from typing import TYPE_CHECKING, Callable, Iterable, NamedTuple
 
 from ortboot._cuda import liveness
-from ortboot._facts.libraries import DRIVER_NAMES
-from ortboot._log import log
-from ortboot._machine.target import this_python
+from ortboot._data.libraries import DRIVER_NAMES
+from ortboot._errors import Problem, log
+from ortboot._gpu.machine import this_python
+from ortboot._gpu.target import Gpu
+from ortboot._libraries import compatibility
+from ortboot._libraries.resolution import Resolution
 from ortboot._ort import providers, smoke
-from ortboot._plan import compatibility
-from ortboot._plan.resolution import Resolution
-from ortboot._problem import Problem
 from ortboot._process import head_start, libraries, restart
 from ortboot._process.device import SmokeRun
 from ortboot._process.state import Process
-from ortboot._target import Gpu
 
 if TYPE_CHECKING:
     from ortboot._ort.protocols import Ort, SessionOptions

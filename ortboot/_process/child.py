@@ -18,12 +18,11 @@ import sys
 import time
 from typing import IO, Any, Callable, Generic, NamedTuple, TypeVar
 
-from ortboot._log import log
-from ortboot._machine import limits
+from ortboot._errors import Problem, log, raised_in
 from ortboot._ort import stderr as ort_log
-from ortboot._problem import Problem, raised_in
 from ortboot._process import lifeline
 from ortboot._process.jobs import LIMIT_HINT, Job, time_limit
+from ortboot._system import limits
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -185,12 +184,12 @@ def _death(status: int, doing: str) -> Problem:
     was_sent_a_signal = status < 0 and ending not in FAULTS
     memory_limits = tuple(limits.memory_limits())
     summary = f"A child process died ({ending}) while {doing}."
-    return Problem("crashed", summary, memory_limits, passing=was_sent_a_signal)
+    return Problem("crashed", summary, memory_limits, transient=was_sent_a_signal)
 
 
 def _hang(limit: float, doing: str) -> Problem:
     summary = f"A child process did not finish within {limit:g} s while {doing}."
-    return Problem("crashed", summary, (LIMIT_HINT,), passing=True)
+    return Problem("crashed", summary, (LIMIT_HINT,), transient=True)
 
 
 def _ending(status: int) -> str:

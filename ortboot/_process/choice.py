@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
 
-from ortboot._facts.libraries import DRIVER_NAMES
-from ortboot._log import log, warn
-from ortboot._plan import devices
-from ortboot._plan.devices import AUTO, Device
-from ortboot._problem import Failure, Problem
+from ortboot._data.libraries import DRIVER_NAMES
+from ortboot._errors import Failure, Problem, log, warn
+from ortboot._gpu import devices
+from ortboot._gpu.devices import AUTO, Device
+from ortboot._gpu.target import Gpu
 from ortboot._process import state
 from ortboot._process.interrupts import undisturbed
-from ortboot._target import Gpu
 
 if TYPE_CHECKING:
     from ortboot._process.child import Send

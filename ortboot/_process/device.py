@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from typing import NamedTuple
 
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._problem import Problem
-from ortboot._target import Target
+from ortboot._errors import Problem
+from ortboot._gpu.target import Target
+from ortboot._libraries.resolution import LibraryRequest
 
 
 class SmokeRun(NamedTuple):

@@ -7,14 +7,14 @@ import sys
 import time
 
 from ortboot._cuda.primer import Primer, is_worth_priming
-from ortboot._machine import limits
-from ortboot._machine.target import this_python
+from ortboot._errors import Failure
+from ortboot._gpu.machine import this_python
+from ortboot._libraries.resolution import LibraryRequest, Resolution
 from ortboot._ort import providers
-from ortboot._plan.resolution import LibraryRequest, Resolution
-from ortboot._problem import Failure
 from ortboot._process import libraries
 from ortboot._process.jobs import Job, time_limit
 from ortboot._process.state import Process
+from ortboot._system import limits
 
 # NumPy 2 or 1 imports this once its core, with its BLAS, has been loaded.
 AFTER_NUMPYS_CORE = ("numpy._core.numeric", "numpy.core.numeric")

@@ -13,7 +13,7 @@ import contextvars
 import threading
 from typing import Callable, TypeVar
 
-from ortboot._log import held_warnings, warn
+from ortboot._errors import held_warnings, warn
 from ortboot._process.jobs import Job
 from ortboot._process.state import Process
 

@@ -6,21 +6,20 @@ import os
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
 from ortboot._cuda import liveness
-from ortboot._facts.libraries import family_of
-from ortboot._facts.statuses import DEVICE_UNAVAILABLE
-from ortboot._log import log
-from ortboot._machine import modules, ort_install
+from ortboot._data.libraries import family_of
+from ortboot._data.statuses import DEVICE_UNAVAILABLE
+from ortboot._errors import Failure, Problem, log
+from ortboot._libraries.resolution import LibraryRequest
 from ortboot._ort import smoke
 from ortboot._ort.stderr import with_logged_reason
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._problem import Failure, Problem
 from ortboot._process import child, choice, libraries, restart, sessions, state
 from ortboot._process.device import Refusal, SmokeRun
 from ortboot._process.interrupts import undisturbed
 from ortboot._process.jobs import time_limit
+from ortboot._system import modules, ort_install
 
 if TYPE_CHECKING:
-    from ortboot._plan.devices import Device
+    from ortboot._gpu.devices import Device
     from ortboot._process.state import Process
 
 EXCLUSIVE_GPU = "checking in this process, as the child found the GPU in exclusive use"
@@ -50,7 +49,7 @@ def require_available(process: Process, device_id: int) -> None:
             if undisturbed(process, process.driver.is_in_use) or not _passes(process, task):
                 sessions.prove(process, request, device_id, sess_options=None)
         except Failure as failure:
-            if not failure.problem.passing:
+            if not failure.problem.transient:
                 device.refusal = Refusal(failure.problem, packages)
             raise
 

@@ -8,9 +8,8 @@ import threading
 import time
 from typing import Any, Callable, Generic, TypeVar
 
-from ortboot._log import log
-from ortboot._machine import limits
-from ortboot._problem import Failure, Problem, bad_option
+from ortboot._errors import Failure, Problem, bad_option, log
+from ortboot._system import limits
 
 T = TypeVar("T")
 
@@ -183,7 +182,7 @@ class DriverJobs:
             other.is_given_up = True
         summary = f"The NVIDIA driver has not answered for {limit:g} s."
         remedy = "If `nvidia-smi` hangs too, look for Xid errors in `dmesg`, and reboot."
-        self._hung = job, Problem("driver-broken", summary, (remedy, LIMIT_HINT), passing=True)
+        self._hung = job, Problem("driver-broken", summary, (remedy, LIMIT_HINT), transient=True)
         self.require_none_hung()
 
     def _forget(self, job: Job[Any]) -> None:

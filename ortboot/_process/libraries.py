@@ -6,15 +6,14 @@ import functools
 from typing import Callable
 
 from ortboot._cuda import loading
-from ortboot._log import log, warn
-from ortboot._machine import ort_install
-from ortboot._machine.host import Host
-from ortboot._plan import resolver
-from ortboot._plan.resolution import LibraryRequest, Resolution
-from ortboot._problem import waiver_note
+from ortboot._errors import log, waiver_note, warn
+from ortboot._libraries import resolver
+from ortboot._libraries.resolution import LibraryRequest, Resolution
 from ortboot._process.interrupts import undisturbed
 from ortboot._process.jobs import Job
 from ortboot._process.state import Process
+from ortboot._system import ort_install
+from ortboot._system.host import Host
 
 
 def resolve(process: Process, request: LibraryRequest) -> Resolution:

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ortboot._facts.providers import CPU, CUDA, ON_THE_GPU
+from ortboot._data.providers import CPU, CUDA, ON_THE_GPU
+from ortboot._errors import Failure, Problem
 from ortboot._ort import sessions as ort_sessions
-from ortboot._problem import Failure, Problem
 from ortboot._process import choice, sessions
 from ortboot._process.interrupts import undisturbed
 
 if TYPE_CHECKING:
+    from ortboot._gpu.devices import Device
+    from ortboot._libraries.resolution import LibraryRequest
     from ortboot._ort.protocols import Session, SessionOptions
-    from ortboot._plan.devices import Device
-    from ortboot._plan.resolution import LibraryRequest
     from ortboot._process.state import Process
 
 ONLY_THE_CPU = Problem("cpu-fallback", "The providers of sess_options put the session on the CPU.")

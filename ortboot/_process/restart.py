@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Iterator
 
-from ortboot._facts.libraries import family_of
-from ortboot._facts.providers import CUDA
-from ortboot._machine import modules, ort_install
-from ortboot._machine.ort_install import BUILD_INFO, OrtInstall
-from ortboot._problem import LIBRARY_CODES, Problem, restart_needed
+from ortboot._data.libraries import family_of
+from ortboot._data.providers import CUDA
+from ortboot._errors import LIBRARY_CODES, Problem, restart_needed
 from ortboot._process.libraries import for_this_machine
+from ortboot._system import modules, ort_install
+from ortboot._system.ort_install import BUILD_INFO, OrtInstall
 
 if TYPE_CHECKING:
-    from ortboot._plan.resolution import LibraryRequest
+    from ortboot._libraries.resolution import LibraryRequest
     from ortboot._process.state import Process
 
 # What old code in the process can cause. A prediction of the last two is made from the new files.

@@ -6,22 +6,21 @@ import functools
 import os
 from typing import TYPE_CHECKING, Callable, Iterable, NoReturn, TypeVar
 
-from ortboot._facts.providers import CPU
-from ortboot._log import log, warn
-from ortboot._machine.ort_install import installed_release
+from ortboot._data.providers import CPU
+from ortboot._errors import Failure, Problem, is_waived, log, waiver_note, warn
+from ortboot._libraries.resolution import LibraryRequest, Resolution
 from ortboot._ort import assignment, blame, failures, providers, streams
 from ortboot._ort import sessions as ort_sessions
-from ortboot._plan.resolution import LibraryRequest, Resolution
-from ortboot._problem import Failure, Problem, is_waived, waiver_note
 from ortboot._process import causes, checks, choice, head_start, libraries
 from ortboot._process.checks import Check, Examination
 from ortboot._process.interrupts import undisturbed
 from ortboot._process.state import Process
+from ortboot._system.ort_install import installed_release
 
 if TYPE_CHECKING:
+    from ortboot._gpu.devices import Device
     from ortboot._ort.protocols import Ort, Session, SessionOptions
     from ortboot._ort.request import SessionRequest
-    from ortboot._plan.devices import Device
 
 T = TypeVar("T")
 

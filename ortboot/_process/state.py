@@ -9,22 +9,22 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any, Mapping
 
-from ortboot._cuda.loader import Loader
-from ortboot._machine import modules
-from ortboot._machine.host import Host, current_host
-from ortboot._problem import Failure
+from ortboot._errors import Failure
 from ortboot._process.gate import SessionGate
 from ortboot._process.jobs import DEFAULT_TIME_LIMIT, DriverJobs, Job, time_limit
+from ortboot._system import modules
+from ortboot._system.host import Host, current_host
+from ortboot._system.loader import Loader
 
 if TYPE_CHECKING:
     from ortboot._cuda.driver import Driver
     from ortboot._cuda.primer import Primer
-    from ortboot._machine.packages import Package
-    from ortboot._plan.resolution import LibraryRequest, Resolution
+    from ortboot._gpu.target import DriverInfo
+    from ortboot._libraries.resolution import LibraryRequest, Resolution
     from ortboot._process.device import Device
     from ortboot._process.patching import PatchSettings, Replacement
     from ortboot._process.survey import Answer
-    from ortboot._target import DriverInfo
+    from ortboot._system.packages import Package
 
 # In seconds. A driver that hangs must not take fork() or exit with it.
 FORK_PATIENCE, EXIT_PATIENCE = 30, 5
@@ -128,7 +128,7 @@ class Process:
 
     def packages(self, host: Host) -> Mapping[str, Package]:
         """Slow to read, so that is done again only once something has been installed."""
-        from ortboot._machine.packages import read_packages
+        from ortboot._system.packages import read_packages
 
         records = modules.package_records(host)
         if self._packages is None or self._packages[0] != records:

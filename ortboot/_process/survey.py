@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from ortboot._machine import loader_path
-from ortboot._machine.target import driver_by_its_files, this_machine, this_python
-from ortboot._plan import torch_libraries
-from ortboot._plan.resolution import Resolution
-from ortboot._problem import Failure
+from ortboot._errors import Failure
+from ortboot._gpu.machine import driver_by_its_files, this_machine, this_python
+from ortboot._gpu.target import DriverInfo, Gpu, Target
+from ortboot._libraries import torch_libraries
+from ortboot._libraries.resolution import Resolution
 from ortboot._process import state
-from ortboot._target import DriverInfo, Gpu, Target
+from ortboot._system import loader_path
 
 if TYPE_CHECKING:
     from ortboot._process.child import Send

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortboot._facts.providers import CPU, SEARCH
+from ortboot._data.providers import CPU, SEARCH
 from ortboot._tune import results
 from ortboot._tune.candidates import ON_THE_CPU, Candidate
 from ortboot._tune.course import Task, Tuning

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple
 
-from ortboot._facts.providers import CUDA, SEARCH
+from ortboot._data.providers import CUDA, SEARCH
+from ortboot._doctor.placement import Placement, convolves_on_the_gpu
 from ortboot._ort import defaults, options
-from ortboot._ort.placement import Placement, convolves_on_the_gpu
 
 GRAPH, NHWC, TF32 = "enable_cuda_graph", "prefer_nhwc", "use_tf32"
 

@@ -7,11 +7,10 @@ from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 from ortboot._api import diagnose
 from ortboot._api.explain import ExplainFailures
 from ortboot._doctor.report import Report
-from ortboot._errors import OrtbootError
-from ortboot._machine.ort_install import release_of
-from ortboot._plan.devices import Device
-from ortboot._problem import Failure, Problem
+from ortboot._errors import Failure, OrtbootError, Problem
+from ortboot._gpu.devices import Device
 from ortboot._process import child
+from ortboot._system.ort_install import release_of
 from ortboot._tune import candidates, files, inputs, results, trial
 from ortboot._tune.candidates import AS_IT_COMES, IN_FULL_PRECISION, Candidate
 from ortboot._tune.inputs import GivenShape

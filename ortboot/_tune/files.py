@@ -10,8 +10,8 @@ from typing import Sequence
 
 import numpy
 
-from ortboot._ort.signature import Input
-from ortboot._problem import bad_option
+from ortboot._doctor.signature import Input
+from ortboot._errors import bad_option
 from ortboot._tune.inputs import MOST_BYTES, TOO_LARGE, Feed, takes
 
 UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, pickle.PickleError)

@@ -7,8 +7,8 @@ from typing import Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple, TypeVar
 
 import numpy
 
-from ortboot._ort.signature import UNNAMED_DIMENSION, Input
-from ortboot._problem import bad_option
+from ortboot._doctor.signature import UNNAMED_DIMENSION, Input
+from ortboot._errors import bad_option
 
 T = TypeVar("T")
 Shape = Tuple[int, ...]

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 from ortboot._api.explain import ExplainFailures
 from ortboot._api.session import create_session
-from ortboot._errors import OrtbootError, SlowModelWarning
-from ortboot._ort import failures, signature
-from ortboot._ort.signature import Input
-from ortboot._plan.resolution import LibraryRequest
-from ortboot._problem import Failure, Problem
+from ortboot._doctor import signature
+from ortboot._doctor.signature import Input
+from ortboot._errors import Failure, OrtbootError, Problem, SlowModelWarning
+from ortboot._libraries.resolution import LibraryRequest
+from ortboot._ort import failures
 from ortboot._process import child, sessions, state
 from ortboot._tune import distance, inputs
 from ortboot._tune.candidates import Candidate

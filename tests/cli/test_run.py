@@ -148,7 +148,7 @@ def test_python_without_our_pythonpath_is_reached_if_installed_and_else_named(pr
     done = programs.cli(*RUN, *words)
     assert told(done) is None and f"ortboot: {words[0]!r} may not be patched" in done.stderr
 
-    shutil.copy(machine.REPO / "ortboot/_hooks/ortboot.pth", programs.site)
+    shutil.copy(machine.REPO / "ortboot/_run/ortboot.pth", programs.site)
     done = programs.cli(*RUN, *words)
     assert told(done)["device_id"] == "0" and done.stderr == ""
     assert told(programs.command(programs.python, "app.py")) is None
@@ -186,6 +186,6 @@ def test_run_without_being_installed(programs, form):
 
 
 def test_variable_as_0_1_0_set_it(programs):
-    site = machine.REPO / "ortboot/_hooks/site"
+    site = machine.REPO / "ortboot/_run/site"
     done = programs.command(programs.python, "app.py", PYTHONPATH=site, ORTBOOT_RUN="1,1")
     assert told(done)["device_id"] == "1"

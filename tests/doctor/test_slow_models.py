@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 from support import models
 
-from ortboot._facts.releases import PLANS_KEPT
+from ortboot._data.releases import PLANS_KEPT
 
 pytestmark = pytest.mark.provider
 newest = pytest.mark.parametrize("release", ["1.32.0"], indirect=True)

@@ -117,7 +117,7 @@ def hiding(name, but_for=""):
     """Code that keeps the search away from every folder that has a file of that name."""
     return f"""
 import glob
-from ortboot._plan.search import Search
+from ortboot._libraries.search import Search
 everywhere = Search.folders
 def is_shown(folder):
     return folder.source == {but_for!r} or not glob.glob(glob.escape(folder.path) + "/{name}")

@@ -1,15 +1,16 @@
 """Installations and targets that are only described, for deciding fixes in this process."""
 
-from ortboot._facts import nvidia_packages
-from ortboot._fixes import plan, shell
-from ortboot._fixes.steps import Write
-from ortboot._machine.described import driver_of
-from ortboot._machine.installation import Installation, Installer
-from ortboot._machine.ort_install import OrtInstall
-from ortboot._machine.packages import Package
-from ortboot._machine.projects import Manifest, Project
-from ortboot._problem import Problem, Run, SetVariable
-from ortboot._target import Gpu, Target
+from ortboot._data import nvidia_packages
+from ortboot._errors import Problem, Run, SetVariable
+from ortboot._fix import plan
+from ortboot._fix.installation import Installation, Installer
+from ortboot._fix.projects import Manifest, Project
+from ortboot._fix.steps import Write
+from ortboot._gpu.described import driver_of
+from ortboot._gpu.target import Gpu, Target
+from ortboot._system import shell
+from ortboot._system.ort_install import OrtInstall
+from ortboot._system.packages import Package
 
 PROGRAMS = {"pip": ("/env/python", "-m", "pip"), "uv pip": ("uv", "pip"), "conda": ("mamba",)}
 MANIFESTS = {"pip": "requirements.txt", "pixi": "pixi.toml"}

@@ -8,7 +8,7 @@ import struct
 import tempfile
 from pathlib import Path
 
-from ortboot._facts import libraries
+from ortboot._data import libraries
 
 from . import machine
 

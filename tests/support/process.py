@@ -10,7 +10,9 @@ from pathlib import Path
 
 from ortboot._ort.smoke_models import WITH_CONV
 
+from .inside import attempt
 from .machine import shown
+from .program import script_of
 
 # What would let the developer's own set-up into a test.
 FOREIGN = ("CUDA", "CUDNN", "CONDA", "NVIDIA", "ORT", "LD_", "PYTHON", "KUBERNETES", "VIRTUAL_ENV")
@@ -55,16 +57,21 @@ class Environment:
         return json.loads(done.stdout)
 
     def script(self, code, name="script.py"):
-        (self.home / name).write_text(PRELUDE + textwrap.dedent(code), encoding="utf-8")
+        """Write a script that calls a function, or that holds a few words of source."""
+        text = script_of(code) if callable(code) else PRELUDE + textwrap.dedent(code)
+        (self.home / name).write_text(text, encoding="utf-8")
         return name
 
     def run(self, code, **env):
-        """Run code, which must end well, and return the last value that it passed to tell()."""
+        """Call a function in a new process, which must end well, and return its result."""
         return told(self.command(self.python, self.script(code), **env))
 
     def error(self, call, **env):
-        """The code, text and fix of the error that an expression raises in a live process."""
-        problem = self.run(f"tell(attempt(lambda: {call}))", **env)
+        """Return the code, text and fix of the error that a function raises in a new process."""
+        if callable(call):
+            problem = self.run(lambda: attempt(call), **env)
+        else:
+            problem = self.run(f"tell(attempt(lambda: {call}))", **env)
         assert problem, f"{call} did not raise"
         return problem
 

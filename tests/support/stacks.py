@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from ortboot._facts import nvidia_packages
+from ortboot._data import nvidia_packages
 
 from . import machine, native
 from .process import Environment, codes

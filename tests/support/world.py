@@ -27,7 +27,7 @@ class World(Environment):
         (self.site / "ortboot").symlink_to(machine.REPO / "ortboot")
         self.record("pip", "25.0")
         machine.measure_coverage_in(self.site)
-        hook = f"import ortboot._machine.host as host; host.ROOT = {str(self.root)!a}\n"
+        hook = f"import ortboot._system.host as host; host.ROOT = {str(self.root)!a}\n"
         (self.site / "root.pth").write_text(hook)
         self.env["FAKE_LOG"] = str(self.home / "driver.log")
 

@@ -6,7 +6,7 @@ import numpy
 import pytest
 
 from ortboot import OrtbootError
-from ortboot._ort.placement import Copies, Placement
+from ortboot._doctor.placement import Copies, Placement
 from ortboot._tune import advice, candidates, distance
 from ortboot._tune.candidates import AS_IT_COMES, ON_THE_CPU, WITH_A_GRAPH, WITH_NHWC
 from ortboot._tune.course import Task, Tuning

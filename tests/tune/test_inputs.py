@@ -7,8 +7,8 @@ import numpy
 import pytest
 
 from ortboot._cli import tune
-from ortboot._ort.signature import Input
-from ortboot._problem import Failure
+from ortboot._doctor.signature import Input
+from ortboot._errors import Failure
 from ortboot._tune import files, inputs
 
 IMAGE = Input("x", "tensor(float)", ("batch", 3, 48, "width"))

@@ -10,8 +10,8 @@ from support import machine, stacks
 from support.process import Environment, codes
 from support.stacks import Stack
 
-from ortboot._fixes import shell
-from ortboot._problem import Run, SetVariable
+from ortboot._errors import Run, SetVariable
+from ortboot._system import shell
 
 pytestmark = pytest.mark.wheels
 T4_ON_535, H100_ON_580 = ("--gpu", "T4", "--driver", "535"), ("--gpu", "H100", "--driver", "580")

@@ -10,7 +10,7 @@ from support.stacks import PROVIDER_LOADS, Stack
 
 from ortboot import _binary
 from ortboot._binary import fatbin
-from ortboot._facts import gpu_builds
+from ortboot._data import gpu_builds
 
 pytestmark = pytest.mark.wheels
 SESSION = "ortboot.create_session('model.onnx')"
@@ -62,7 +62,7 @@ def test_report_4_pairs_on_1_6(home):
     stack = Stack(home, "onnxruntime==1.6.0", python="3.8")
     plain, ours, sent = stack.run("""
         import onnxruntime
-        from ortboot._machine.ort_install import installed_release
+        from ortboot._system.ort_install import installed_release
         from ortboot._ort import request as requests, sessions
         providers = [("CUDAExecutionProvider", {"device_id": 0,
             "arena_extend_strategy": "kNextPowerOfTwo", "gpu_mem_limit": 2 * 1024**3,

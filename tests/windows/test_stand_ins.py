@@ -11,9 +11,9 @@ from support.wine import spelt
 
 from ortboot import _binary
 from ortboot._binary import fatbin
-from ortboot._machine.host import Host
-from ortboot._machine.ort_install import OrtInstall
-from ortboot._plan import msvc
+from ortboot._libraries import msvc
+from ortboot._system.host import Host
+from ortboot._system.ort_install import OrtInstall
 
 pytestmark = pytest.mark.wine
 PROVIDER = "site/onnxruntime/capi/onnxruntime_providers_cuda.dll"
@@ -124,7 +124,7 @@ def test_error_127_names_the_function_and_the_dll(working):
     shutil.copy(native.library(working.home, "other.dll"), folder / "cudnn_graph64_9.dll")
     path = spelt(folder / "cudnn_ops64_9.dll")
     code, text = working.run(
-        f"from ortboot._cuda.loader import Loader; tell(Loader().culprit({path!r})[:2])"
+        f"from ortboot._system.loader import Loader; tell(Loader().culprit({path!r})[:2])"
     )
     assert code == "library-mismatch" and "cudnn_graph64_9.dll lacks cudnn_graph_works" in text
 

@@ -1,0 +1,51 @@
+"""What `check` and `fix` find: the problems of the installation for a target, and their plan."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+from ortboot._api.explain import with_commands
+from ortboot._doctor.text import build_in_words
+from ortboot._errors import OrtbootError, Problem, waiver_note
+from ortboot._fix.assessment import Assessment, assess
+from ortboot._fix.steps import Fix
+from ortboot._gpu.machine import this_machine
+from ortboot._gpu.target import Target
+from ortboot._libraries.resolution import LibraryRequest
+from ortboot._process import state
+
+WILL_NOT_LAST = "The next install would undo this. `ortboot fix` makes it last."
+
+
+class Question(NamedTuple):
+    target: Target | None  # None for this machine
+    request: LibraryRequest
+
+
+class Verdict(NamedTuple):
+    target: Target
+    ort: str  # in words
+    problems: tuple[OrtbootError, ...]
+    notes: tuple[str, ...]
+    fix: Fix
+
+
+def from_files(question: Question) -> Verdict:
+    process = state.current()
+    target = question.target or this_machine(process.host())
+    assessment = assess(process, question.request, target)
+    return verdict_on(assessment, assessment.problems)
+
+
+def verdict_on(assessment: Assessment, problems: Sequence[Problem]) -> Verdict:
+    ort, fix = assessment.resolution.ort, assessment.fix
+    notes = [*assessment.resolution.plan.notes, *map(waiver_note, assessment.waived)]
+    if fix.steps and not problems and not any("`ortboot fix`" in note for note in notes):
+        notes.append(WILL_NOT_LAST)
+    return Verdict(
+        target=assessment.target,
+        ort=build_in_words(ort.version, ort.cuda, ort.folder) if ort.files else "not found",
+        problems=with_commands(assessment.with_fix(problems)),
+        notes=tuple(notes),
+        fix=fix,
+    )

@@ -1,0 +1,1 @@
+"""The NVIDIA driver and the GPUs: asking about them, naming them, and why they fail."""

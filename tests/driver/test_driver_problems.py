@@ -1,0 +1,59 @@
+"""From the driver's number to a cause, for machines that are only described."""
+
+import pytest
+
+from ortboot._data import statuses
+from ortboot._errors import SetVariable
+from ortboot._gpu import causes as driver_problems
+from ortboot._system.host import Host
+
+DEVICE = "sys/bus/pci/devices/0000:01:00.0"
+NVIDIA_ON_THE_BUS = {f"{DEVICE}/vendor": "0x10de", f"{DEVICE}/class": "0x030200"}
+TWO_WORKING_GPUS = {
+    **dict.fromkeys(["dev/nvidia0", "dev/nvidia1"], ""),
+    "proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX  580.95.05  Tue",
+    "proc/driver/nvidia/gpus/0000:01:00.0/information": "GPU UUID: GPU-5a1b-77",
+}
+UNSET = SetVariable("CUDA_VISIBLE_DEVICES", "")
+
+
+def problem_of(root, status, files=(), **env):
+    for name, text in dict(files).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    host = Host("linux", "x86_64", env, root=str(root))
+    return driver_problems.init_failed(host, "/lib/libcuda.so.1", status, "")
+
+
+@pytest.mark.parametrize("visible", ["1", "0,1", "GPU-5a1b", ""])
+@pytest.mark.parametrize(
+    "files, words",
+    [
+        ({**NVIDIA_ON_THE_BUS, f"{DEVICE}/vendor": "0x8086"}, "no NVIDIA GPU attached"),
+        (NVIDIA_ON_THE_BUS, "kernel module is not loaded"),
+        ({**NVIDIA_ON_THE_BUS, ".dockerenv": ""}, "container was given no GPU"),
+    ],
+)
+def test_variable_does_not_mask_a_fault_of_the_machine(tmp_path, files, words, visible):
+    problem = problem_of(tmp_path, statuses.NO_DEVICE, files, CUDA_VISIBLE_DEVICES=visible)
+    assert words in problem.summary and UNSET not in problem.steps
+
+
+@pytest.mark.parametrize(
+    "visible, is_blamed",
+    [
+        *((value, False) for value in ("0", "1", " 0", "0,7", "1,0", "GPU-5a1b")),
+        *((value, True) for value in ("2", "7,0", "0,0", '"0"', "all", "GPU-ffff")),
+    ],
+)
+def test_variable_is_blamed_only_if_it_names_no_gpu(tmp_path, visible, is_blamed):
+    files = TWO_WORKING_GPUS
+    problem = problem_of(tmp_path, statuses.NO_DEVICE, files, CUDA_VISIBLE_DEVICES=visible)
+    assert problem.steps == ((UNSET,) if is_blamed else ())
+
+
+@pytest.mark.parametrize("status", [*statuses.MEANINGS_AT_START, 777])
+def test_every_status_says_what_to_do(tmp_path, status):
+    problem = problem_of(tmp_path, status)
+    remedy, *facts = problem.evidence
+    assert remedy.endswith(".") and f"CUDA failure {status}" in facts

@@ -1,0 +1,70 @@
+"""`user_compute_stream`. tests/gpu shows that the streams are really shared."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ortboot._data.providers import CUDA, NEWEST, STREAM
+from ortboot._errors import Failure
+from ortboot._ort import request
+
+
+def build(release=NEWEST, **options):
+    return request.build(request.collect(None, options), None, False, release).providers[CUDA]
+
+
+@pytest.mark.parametrize(
+    "stream, address",
+    [
+        (0, "1"),
+        ("0", "1"),
+        (0x7F00, "32512"),
+        (SimpleNamespace(cuda_stream=0), "1"),
+        (SimpleNamespace(cuda_stream=64), "64"),
+        (SimpleNamespace(native_handle=64), "64"),
+        (SimpleNamespace(ptr=2), "2"),
+        (SimpleNamespace(__cuda_stream__=lambda: (0, 64)), "64"),
+    ],
+)
+def test_address(stream, address):
+    assert build(user_compute_stream=stream)[STREAM] == address
+
+
+@pytest.mark.parametrize("value", [None, object(), -1, SimpleNamespace(ptr="stream")])
+def test_what_is_no_stream(value):
+    with pytest.raises(Failure, match="a stream of torch or CuPy"):
+        build(user_compute_stream=value)
+
+
+def test_options_that_a_session_reported_ask_for_no_stream():
+    assert build(user_compute_stream="0", has_user_compute_stream="0")[STREAM] == "0"
+
+
+@pytest.mark.parametrize(
+    "arguments, passed, words",
+    [({"release": (1, 17)}, None, "before 1.18"), ({"enable_cuda_graph": True}, "0", "capture")],
+)
+def test_default_stream_that_cannot_be_shared(arguments, passed, words):
+    with pytest.warns(RuntimeWarning, match=words):
+        assert build(user_compute_stream=0, **arguments).get(STREAM) == passed
+
+
+@pytest.mark.provider
+@pytest.mark.parametrize("release", ["1.20.2", "1.32.0"], indirect=True)
+@pytest.mark.parametrize("create", ["ours", "patched"])
+def test_session_has_the_stream_and_keeps_its_object(provider, create):
+    assert provider.run(f"""
+        import gc, weakref
+        ortboot.patch()
+        from onnxruntime import InferenceSession
+        def ours(options): return ortboot.create_session("model.onnx", provider_options=options)
+        def patched(options): return InferenceSession("model.onnx", None, [("{CUDA}", options)])
+        class Stream: ptr = 0
+        stream = Stream()
+        session, stream = {create}({{"{STREAM}": stream}}), weakref.ref(stream)
+        gc.collect()
+        seen = [session.get_provider_options()["{CUDA}"]["{STREAM}"], stream() is not None]
+        del session
+        gc.collect()
+        tell([*seen, stream() is not None])
+    """) == ["1", True, False]

@@ -1,0 +1,75 @@
+"""glibc's own search. Where it can be asked, the real loader says what is right."""
+
+import platform
+from pathlib import Path
+
+import pytest
+from support import native
+
+from ortboot._system import ld_cache, loader_path
+from ortboot._system.host import Host
+
+NAME = "libcurand.so.10"
+THE_LOADERS_CHOICE = f"""
+    import ctypes
+    ctypes.CDLL({NAME!r})
+    tell([path for path in mapped() if path.endswith({NAME!r})])
+"""
+has_hwcaps = pytest.mark.skipif(
+    platform.machine() != "x86_64" or tuple(map(int, platform.libc_ver()[1].split("."))) < (2, 33),
+    reason="needs glibc 2.33 on x86-64",
+)
+
+
+@pytest.mark.parametrize(
+    "value, folders",
+    [
+        ("{home}/none;{home}/a", ["a"]),
+        ("$ORIGIN/{up}{home}/a", ["a"]),
+        ("{home}/${{LIB}}", [f"lib/{platform.machine()}-linux-gnu", "lib64", "lib"]),
+        pytest.param("{home}/a", ["a/glibc-hwcaps/x86-64-v2"], marks=has_hwcaps),
+        pytest.param(
+            "{home}/a",
+            ["a", *(f"a/glibc-hwcaps/x86-64-v{level}" for level in (2, 3, 4, 9))],
+            marks=has_hwcaps,
+        ),
+    ],
+)
+def test_same_copy_as_the_loader(working, value, folders):
+    working.wheel_file(NAME).unlink()
+    working.write("/proc/cpuinfo", Path("/proc/cpuinfo").read_text())
+    for folder in folders:
+        native.library(working.home / folder, NAME)
+    env = {"LD_LIBRARY_PATH": value.format(home=working.home, up="../" * 20)}
+    [theirs] = working.run(THE_LOADERS_CHOICE, **env)
+    assert working.preload(**env)[NAME] == (Path(theirs), "LD_LIBRARY_PATH")
+
+
+@has_hwcaps
+def test_build_for_instructions_that_the_processor_lacks_is_passed_over(world):
+    world.write("/proc/cpuinfo", "flags : cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3 avx")
+    for level in (2, 3):
+        native.driver(world.root / f"odd/glibc-hwcaps/x86-64-v{level}")
+    world.run_ldconfig("/odd")
+    host = Host("linux", "x86_64", {}, root=str(world.root))
+    assert loader_path.driver_file(host).endswith("x86-64-v2/libcuda.so.1")
+
+
+@pytest.mark.parametrize("form", ["new", "compat"])
+@pytest.mark.parametrize("order", [("/a", "/m", "/z"), ("/z", "/m", "/a"), ("/m", "/z", "/a")])
+def test_order_of_the_cache(world, order, form):
+    for folder in order:
+        native.driver(world.root / folder[1:])
+    # The entries are sorted by name, so these come before and after the driver's.
+    for name in ("libnvrtc.so.12", "libcublas.so.12"):
+        native.library(world.root / order[-1][1:], name)
+    world.run_ldconfig(*order, form=form)
+    assert ld_cache.folders((world.root / "etc/ld.so.cache").read_bytes()) == list(order)
+
+
+def test_damaged_cache_raises_nothing(world):
+    native.driver(world.root / "odd")
+    world.run_ldconfig("/odd")
+    cache = (world.root / "etc/ld.so.cache").read_bytes()
+    assert ld_cache.folders(cache) == ["/odd"] and ld_cache.folders(cache[:60]) == []
+    assert all(len(ld_cache.folders(cache[:size])) <= 1 for size in range(len(cache)))
