@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from ortboot._api.providers import provider_options, providers
     from ortboot._api.session import create_session, is_available, require_gpu, warm_up
     from ortboot._doctor.report import Report
-    from ortboot._libraries.resolution import Plan
+    from ortboot._libraries.plan import Plan
 else:
     # A program that only calls preload() should not pay for importing the rest. Each import is a
     # statement, because Nuitka and PyInstaller bundle only what they see imported.

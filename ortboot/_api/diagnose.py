@@ -10,7 +10,7 @@ from ortboot._doctor.findings import Findings
 from ortboot._doctor.gather import gather
 from ortboot._doctor.report import Report
 from ortboot._errors import Failure, root_cause_first
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._ort import defaults
 from ortboot._ort import request as requests
 from ortboot._ort.model import as_source
@@ -19,7 +19,7 @@ from ortboot._process import child, choice, sessions, state
 
 if TYPE_CHECKING:
     from ortboot._gpu.devices import DeviceId
-    from ortboot._libraries.resolution import Paths
+    from ortboot._libraries.plan import Paths
 
 
 def diagnose(

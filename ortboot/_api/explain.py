@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Sequence
 
 from ortboot._errors import CURED_BY_INSTALLING, BadOptionError, Failure, OrtbootError, Problem, log
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._process import state
 from ortboot._process.interrupts import undisturbed
 from ortboot._system import limits
@@ -62,11 +62,11 @@ def errors_for(
 def with_commands(
     problems: Sequence[Problem], cause: BaseException | None = None
 ) -> tuple[OrtbootError, ...]:
-    from ortboot._system.shell import command, shell_of
+    from ortboot._system.shell import detect_shell, format_command
 
-    shell = shell_of(state.current().host())
+    shell = detect_shell(state.current().host())
     return tuple(
-        to_error(problem, [command(step, shell) for step in problem.steps], cause)
+        to_error(problem, [format_command(step, shell) for step in problem.steps], cause)
         for problem in problems
     )
 

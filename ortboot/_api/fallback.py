@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ortboot._api.explain import error_for
 from ortboot._errors import Failure, FallbackWarning, bad_option, warn
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 
 CALLERS_FAULT = ("bad-option", "bad-model")
 

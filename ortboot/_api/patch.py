@@ -9,7 +9,7 @@ from ortboot._api import patched
 from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._api.fallback import is_allowed
 from ortboot._errors import FallbackWarning, warn
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._ort import redirection
 from ortboot._ort.sessions import own_class
 from ortboot._process import patching, sessions, state
@@ -18,7 +18,7 @@ from ortboot._process.patching import Hook, PatchSettings
 
 if TYPE_CHECKING:
     from ortboot._gpu.devices import DeviceId
-    from ortboot._libraries.resolution import Paths, Resolution
+    from ortboot._libraries.plan import Paths, Resolution
     from ortboot._ort.protocols import Ort
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from ortboot._api import fallback
 from ortboot._api.explain import ExplainFailures, error_for
-from ortboot._data.providers import CPU, CUDA, ON_THE_GPU, OPTIONS
+from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS, OPTIONS
 from ortboot._errors import LIBRARY_CODES, Failure, log, warn
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._ort import defaults, plugins, redirection
 from ortboot._ort import sessions as ort_sessions
 from ortboot._ort.model import name_of
@@ -119,7 +119,7 @@ def _libraries_for(request: SessionRequest, settings: PatchSettings) -> LibraryR
 
 def _place_of(session: Session) -> str:
     first = session.get_providers()[0]
-    if first not in ON_THE_GPU:
+    if first not in GPU_PROVIDERS:
         return first
     return f"{first} on GPU {ort_sessions.require_provider(session, first, None)}"
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._errors import Failure
-from ortboot._libraries.resolution import LibraryRequest, Plan, Resolution
+from ortboot._libraries.plan import LibraryRequest, Plan, Resolution
 from ortboot._process import libraries, state
 
 if TYPE_CHECKING:
-    from ortboot._libraries.resolution import Paths
+    from ortboot._libraries.plan import Paths
 
 
 def resolve(*, search_paths: Paths = (), cudnn: bool = True, tensorrt: bool = False) -> Plan:
@@ -32,12 +32,14 @@ def preload(
         request = LibraryRequest.from_arguments(search_paths, cudnn, tensorrt)
     with ExplainFailures(request):
         resolution = libraries.preload(state.current(), request, despite_problems=not strict)
-        if strict and resolution.obstacles:
-            raise Failure(resolution.obstacles[0])
+        if strict and resolution.blocking_problems:
+            raise Failure(resolution.blocking_problems[0])
         return _plan_of(resolution)
 
 
 def _plan_of(resolution: Resolution) -> Plan:
-    if not resolution.obstacles:
+    if not resolution.blocking_problems:
         return resolution.plan
-    return resolution.plan._replace(problems=errors_for(resolution.obstacles, resolution.request))
+    return resolution.plan._replace(
+        problems=errors_for(resolution.blocking_problems, resolution.request)
+    )

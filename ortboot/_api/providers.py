@@ -8,7 +8,7 @@ from ortboot._api.explain import ExplainFailures
 from ortboot._data.providers import CPU, CUDA
 from ortboot._data.releases import FIRST_TO_TAKE_THE_PLUGIN_BY_NAME, FIRST_WITH_OPTIONS_IN_PROVIDERS
 from ortboot._errors import Failure, bad_option
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._ort import request as requests
 from ortboot._process import choice, libraries, sessions, state
 

@@ -9,7 +9,7 @@ from ortboot._api import fallback as fallbacks
 from ortboot._api.explain import ExplainFailures
 from ortboot._cuda import liveness
 from ortboot._errors import Failure, bad_option, log, warn
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._ort import defaults, plugins
 from ortboot._ort import providers as ort_providers
 from ortboot._ort import request as requests
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import onnxruntime
 
     from ortboot._gpu.devices import DeviceId
-    from ortboot._libraries.resolution import Paths
+    from ortboot._libraries.plan import Paths
     from ortboot._ort.protocols import Ort, Session
 
 

@@ -10,7 +10,7 @@ import sys
 from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._cli import common
 from ortboot._errors import SetVariable, printable
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._libraries.search import Search
 from ortboot._process import libraries, state
 from ortboot._system import shell
@@ -42,7 +42,9 @@ def main(arguments: argparse.Namespace) -> int:
     if os.name != "nt" and isinstance(sys.stdout, io.TextIOWrapper):  # the names' own bytes
         sys.stdout.reconfigure(encoding=sys.getfilesystemencoding(), errors="surrogateescape")
     if arguments.export:
-        print(shell.command(SetVariable(variable, value), shell.shell_of(host)), flush=True)
+        print(
+            shell.format_command(SetVariable(variable, value), shell.detect_shell(host)), flush=True
+        )
     else:
         print(printable(value) if sys.stdout.isatty() else value, flush=True)
     return common.SUCCESS

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from ortboot._gpu import described
+from ortboot._gpu import names
 from ortboot._gpu.target import DriverInfo, Gpu
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def question(arguments: argparse.Namespace) -> Question:
     from ortboot._fix.verdict import Question
-    from ortboot._gpu.machine import this_python
-    from ortboot._libraries.resolution import LibraryRequest
+    from ortboot._gpu.target import this_python
+    from ortboot._libraries.plan import LibraryRequest
     from ortboot._process import state
 
     request = LibraryRequest(tensorrt=arguments.tensorrt)
@@ -42,22 +42,22 @@ def question(arguments: argparse.Namespace) -> Question:
 
 
 def _gpu(text: str) -> Gpu:
-    arch = described.arch_of(text)
+    arch = names.parse_arch(text)
     if arch:
         return Gpu(0, text.strip(), arch)
-    nearest = described.nearest_names(text)
+    nearest = names.similar_names(text)
     hint = f" The nearest are {', '.join(nearest)}." if nearest else ""
     raise argparse.ArgumentTypeError(
-        f"{text[: described.LONGEST_NAME]!r} is not a GPU that ortboot knows.{hint} "
+        f"{text[: names.MAX_NAME_LENGTH]!r} is not a GPU that ortboot knows.{hint} "
         "Give one name, or a compute capability such as 8.6, to each --gpu."
     )
 
 
 def _driver(text: str) -> DriverInfo:
-    driver = described.driver_of(text)
+    driver = names.parse_driver(text)
     if driver:
         return driver
     raise argparse.ArgumentTypeError(
-        f"{text[: described.LONGEST_NAME]!r} is not a driver's version, such as 535 or 535.104.05. "
+        f"{text[: names.MAX_NAME_LENGTH]!r} is not a driver's version, such as 535 or 535.104.05. "
         "nvidia-smi shows it as Driver Version."
     )

@@ -55,16 +55,16 @@ class Driver:
                 _binary.read(path)
             self._load(name, path)
         except _binary.Forbidden as cause:
-            raise Failure(limits.forbidden(path)) from cause
+            raise Failure(limits.permission_denied(path)) from cause
         except _binary.BinaryError as cause:
-            raise Failure(driver_problems.unloadable(host, f"{path} {cause}.")) from cause
+            raise Failure(driver_problems.driver_unloadable(host, f"{path} {cause}.")) from cause
         except Failure as failure:
             if failure.problem.code in ("process-limit", "out-of-memory"):
                 problem = failure.problem
             elif path:
-                problem = driver_problems.unloadable(host, failure.problem.message)
+                problem = driver_problems.driver_unloadable(host, failure.problem.message)
             else:
-                problem = driver_problems.absent(host)
+                problem = driver_problems.driver_missing(host)
             raise Failure(problem) from failure.problem.loader_error
         self._first_loaded_in = None if path in host.loaded else os.getpid()
         self._path = driver_file(self.host())
@@ -132,7 +132,7 @@ class Driver:
             if status not in (SUCCESS, NOT_FOUND):
                 if self._attribute(COMPUTE_MODE, device) == CU_COMPUTEMODE_PROHIBITED:
                     address = self._bus_address(device).decode(errors="replace")
-                    raise Failure(driver_problems.prohibited(device_id, address))
+                    raise Failure(driver_problems.gpu_prohibited(device_id, address))
                 raise self._failure(driver_problems.context_failed, status)
             self._contexts[device_id] = handle
         return self._contexts[device_id]

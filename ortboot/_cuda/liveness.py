@@ -8,7 +8,7 @@ from ortboot._cuda.driver import Driver
 from ortboot._data import statuses
 from ortboot._data.statuses import SUCCESS
 from ortboot._errors import Problem
-from ortboot._gpu import nvidia_devices
+from ortboot._gpu import machine
 
 CU_LIMIT_STACK_SIZE = 0
 # The context has not failed. At worst the program has reset it, and its next use renews it.
@@ -62,7 +62,7 @@ def _is_inherited(driver: Driver) -> bool:
         return False
     # Only cuInit tells that from a driver that was never started, so ask it only when two signs
     # agree that someone else has called it. Graphics alone would give the first.
-    if not nvidia_devices.is_mapped(driver.host()) or not _has_seen_init(driver):
+    if not machine.process_has_used_gpu(driver.host()) or not _has_seen_init(driver):
         return False
     return driver.call("cuInit", 0) == statuses.NOT_INITIALIZED
 

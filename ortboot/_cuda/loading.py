@@ -9,7 +9,7 @@ from typing import Callable, Iterator, Sequence
 
 from ortboot._data import libraries, releases
 from ortboot._errors import Failure, Problem, raised_in, root_cause_first
-from ortboot._libraries.resolution import ALREADY_LOADED, LibraryFile, Resolution, libraries_of
+from ortboot._libraries.plan import ALREADY_LOADED, LibraryFile, Resolution, to_libraries
 from ortboot._system.loader import Loader
 
 
@@ -45,7 +45,7 @@ def load(resolution: Resolution, loader: Loader, open_driver: Callable[[], objec
     plan = resolution.plan
     return resolution._replace(
         files=files,
-        plan=plan._replace(libraries=libraries_of(files), notes=(*plan.notes, *notes)),
+        plan=plan._replace(libraries=to_libraries(files), notes=(*plan.notes, *notes)),
         problems=root_cause_first([*resolution.problems, *problems]),
     )
 
@@ -56,7 +56,7 @@ def satisfy_old_releases(loaded: Resolution) -> None:
     Their provider does not link its libraries. Unless they are global and have been asked for
     by name, the dynamic loader ends the process.
     """
-    if sys.platform == "win32" or not loaded.ort.by_name:
+    if sys.platform == "win32" or not loaded.ort.opened_on_import:
         return
     present = {file.name for file in loaded.files}
     for variable, names in (

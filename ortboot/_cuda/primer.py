@@ -16,7 +16,7 @@ from typing import Callable
 from ortboot._cuda.driver import Driver
 from ortboot._data import libraries
 from ortboot._data.statuses import SUCCESS
-from ortboot._libraries.resolution import LibraryFile
+from ortboot._libraries.plan import LibraryFile
 
 CU_STREAM_CAPTURE_MODE_RELAXED, CU_STREAM_NON_BLOCKING = 2, 1
 CUBLAS_TF32_TENSOR_OP_MATH, CUBLAS_OP_N = 3, 0

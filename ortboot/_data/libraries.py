@@ -39,7 +39,7 @@ CUDNN_SPARE_PARTS = ("cudnn_ops_train", "cudnn_cnn_train", "cudnn_adv_train", "c
 # https://github.com/pytorch/pytorch/issues/188892
 CUDNN_FIRST_SHIPPED = {"cudnn_engines_tensor_ir": (9, 21)}
 # These parts name the cuBLASLt they were built against: the only trace of cuDNN's CUDA major.
-CUDNN_TELLTALES = ("cudnn_adv", "cudnn_engines_precompiled", "cudnn_ops_infer")
+CUDNN_PARTS_NAMING_CUBLAS = ("cudnn_adv", "cudnn_engines_precompiled", "cudnn_ops_infer")
 # The part of each cuDNN major that has kernels for every GPU the release supports.
 CUDNN_KERNELS = ("cudnn_ops", "cudnn_ops_infer")
 # Exported bytes (patch, minor, major), readable without running any of cuDNN's code.
@@ -56,7 +56,7 @@ LATE_CUDNN_MAJOR = 9  # ORT 1.28 and later do not link cuDNN, and open this one 
 OPENS_ZLIB = "cudnn64_8.dll"  # some of its releases do, on first use
 ZLIB = "zlibwapi.dll"
 # What a library finds through its own RUNPATH, and so may be left out of a plan.
-FOUND_BESIDE = {"nvinfer": "libnvinfer_builder_resource*", "cufft": "libnvJitLink.so.*"}
+FOUND_THROUGH_RUNPATH = {"nvinfer": "libnvinfer_builder_resource*", "cufft": "libnvJitLink.so.*"}
 
 # Library versions that do not follow the pattern in late_names(), by CUDA major.
 _CUFFT_VERSIONS = {10: "10"}
@@ -78,7 +78,7 @@ class Name(NamedTuple):
     version: str
 
 
-def split(name: str) -> Name:
+def parse_name(name: str) -> Name:
     """Take apart "libcublasLt.so.12" or "cublasLt64_12.dll": both give ("cublasLt", "12")."""
     if name.lower().endswith(".dll"):
         base = name[: -len(".dll")]
@@ -94,7 +94,7 @@ def split(name: str) -> Name:
 
 
 def stem_of(name: str) -> str:
-    return split(name).stem
+    return parse_name(name).stem
 
 
 def family_of(name: str) -> str:
@@ -105,7 +105,7 @@ def family_of(name: str) -> str:
 
 def major_of(name: str) -> int:
     """The major version in a file name, or 0. Windows runs two digits together with the minor."""
-    digits = split(name).version.replace("_", ".").partition(".")[0][:2]
+    digits = parse_name(name).version.replace("_", ".").partition(".")[0][:2]
     return int(digits) if digits.isdecimal() else 0
 
 
@@ -138,7 +138,7 @@ def is_spare(cudnn_part: str) -> bool:
     return stem_of(cudnn_part) in CUDNN_SPARE_PARTS
 
 
-def late_names(system: str, cuda: int) -> tuple[str, ...]:
+def on_demand_names(system: str, cuda: int) -> tuple[str, ...]:
     """Libraries that ORT, cuDNN or cuBLAS may open on demand, and can often do without."""
     nvrtc = _NVRTC_VERSIONS.get(cuda, str(cuda))
     if system == "windows":  # 11.2 is written 112_0, and 12 is 120_0
@@ -174,7 +174,7 @@ def cufft_version(cuda: int) -> str:
 
 def is_companion(name: str, member: str) -> bool:
     """Whether a file beside `member` is opened by it at run time, in the releases that have it."""
-    (stem, version), wanted = split(name), split(member)
+    (stem, version), wanted = parse_name(name), parse_name(member)
     if wanted.stem == "nvrtc":
         # Named after the exact minor, as "12.4"; longer names are the targets of links.
         exact = name.endswith(".dll") or version.count(".") == 1
@@ -184,3 +184,73 @@ def is_companion(name: str, member: str) -> bool:
         resource = stem.startswith("nvinfer_builder_resource") and name.endswith(".dll")
         return version == wanted.version and (resource or stem == "nvinfer_plugin")
     return wanted.stem == "cudnn" and stem.startswith("cudnn_") and version == wanted.version
+
+
+# Where a fix installs a wheel that would otherwise overwrite one that torch pins.
+SIDE_FOLDER = "ortboot-libs"
+
+# In the layouts, {target} is the processor as the toolkit names it.
+TOOLKIT_TARGETS = {"aarch64": "sbsa"}
+# Where an installation keeps its libraries, below its root. A * is tried newest first.
+LAYOUTS = {
+    "linux": (
+        "",
+        "lib64",
+        "lib",
+        "lib/{processor}-linux-gnu",
+        "targets/{target}-linux/lib",
+        "targets/{processor}-linux/lib",
+        "extras/CUPTI/lib64",
+    ),
+    "windows": ("", "bin", "bin/x64", "bin/*", "bin/*/x64", "lib"),
+}
+# The same below a folder that wheels were installed into.
+WHEEL_LAYOUTS = {
+    "linux": ("nvidia/*/lib", "tensorrt_libs", "tensorrt"),
+    "windows": ("nvidia/*/bin/{processor}", "nvidia/*/bin", "tensorrt_libs", "tensorrt"),
+}
+CONDA_LAYOUTS = {
+    "linux": ("lib", "targets/{target}-linux/lib", "targets/{processor}-linux/lib"),
+    "windows": ("Library/bin", "Library/bin/x64", "bin"),
+}
+ROOT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDNN_PATH")
+LINUX_LOADER_FOLDERS = (
+    "/lib/{processor}-linux-gnu",
+    "/usr/lib/{processor}-linux-gnu",
+    "/lib64",
+    "/usr/lib64",
+    "/lib",
+    "/usr/lib",
+)
+# What $LIB may stand for in a search path; it depends on the distribution.
+LIB_TOKEN = ("lib/{processor}-linux-gnu", "lib64", "lib")
+HWCAPS = "glibc-hwcaps"
+# Its subfolders, lowest first, and what each adds to the flags in /proc/cpuinfo.
+# https://gitlab.com/x86-psABIs/x86-64-ABI
+HWCAPS_LEVELS = {
+    "x86-64-v2": "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3",
+    "x86-64-v3": "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave",
+    "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+}
+LINUX_ROOTS = (
+    "usr/local/cuda",
+    "usr/local/cuda-*",
+    "opt/cuda",
+    "usr/lib/cuda",
+    "usr/lib/{processor}-linux-gnu/libcudnn/*",
+    "usr/local",
+    "usr/local/tensorrt",
+    "usr/local/TensorRT-*",
+    "opt/TensorRT-*",
+)
+PROGRAM_FILES_ROOTS = ("NVIDIA GPU Computing Toolkit/CUDA/v*", "NVIDIA/CUDNN/v*")
+# Drivers that are not always on the loader's path: WSL2, Kubernetes, NixOS and Jetson.
+DRIVER_FOLDERS = (
+    "/usr/lib/wsl/lib",
+    "/usr/local/nvidia/lib64",
+    "/run/opengl-driver/lib",
+    "/usr/lib/aarch64-linux-gnu/nvidia",
+    "/usr/lib/aarch64-linux-gnu/tegra",
+)
+# Where a container keeps a driver library that is newer than its host's.
+COMPAT_FOLDER = "/usr/local/cuda/compat"

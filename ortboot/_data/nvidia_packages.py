@@ -35,7 +35,7 @@ FIRST_CUDA_SPLIT_ON_CONDA = 12  # before it, there is the one package cudatoolki
 USUAL_CUDA_ON_CONDA = 12  # its ONNX Runtime is as new as that for 13, and runs on more machines
 FIRST_CUDA_WITHOUT_SUFFIX = 13
 FIRST_TENSORRT_ON_PYPI = 10
-CUDNN_THAT_TAKES_A_STRANGERS_PART = "9.20."  # see libraries.CUDNN_FIRST_SHIPPED
+CUDNN_WITH_UNSHIPPED_PART = "9.20."  # see libraries.CUDNN_FIRST_SHIPPED
 
 
 class Wheel(NamedTuple):
@@ -81,7 +81,7 @@ def stack_names(cuda: int) -> list[str]:
     return [each.name for each in wheels if each]
 
 
-def split(name: str) -> Name:
+def parse_name(name: str) -> Name:
     base, _, rest = name.rpartition("-cu")
     cuda, dash, part = rest.partition("-")
     return Name(base, int(cuda), dash + part) if base and cuda.isdecimal() else Name(name)
@@ -89,7 +89,7 @@ def split(name: str) -> Name:
 
 def share_paths(one: str, other: str) -> bool:
     """Whether two wheels are the same library for different CUDA majors, at the same paths."""
-    first, second = split(one), split(other)
+    first, second = parse_name(one), parse_name(other)
     if not (first.cuda and second.cuda):
         return False
     return first.base == second.base and first.base in SHARE_PATHS and first.cuda != second.cuda

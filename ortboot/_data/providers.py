@@ -8,11 +8,14 @@ CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 TENSORRT_RTX = "NvTensorRTRTXExecutionProvider"
 CPU = "CPUExecutionProvider"
-ON_THE_GPU = (TENSORRT, TENSORRT_RTX, CUDA)  # in their usual order of precedence
+GPU_PROVIDERS = (TENSORRT, TENSORRT_RTX, CUDA)  # in their usual order of precedence
 
-SEARCH, STREAM = "cudnn_conv_algo_search", "user_compute_stream"
+CONV_SEARCH_OPTION, STREAM_OPTION = "cudnn_conv_algo_search", "user_compute_stream"
 
-NEWEST = (1, 32)  # on later releases, ONNX Runtime itself judges names that are not listed here
+NEWEST_KNOWN_RELEASE = (
+    1,
+    32,
+)  # on later releases, ONNX Runtime itself judges names that are not listed here
 
 
 class Option(NamedTuple):
@@ -106,11 +109,39 @@ RENAMED = {"gpu_mem_limit": ("cuda_mem_limit", 8), "tunable_op_enable": ("tunabl
 VALUE_SINCE = {("prefer_nhwc", "1"): 21}
 # What the CUDA plugin's source reads. It ignores any other name, and yet echoes it.
 # https://github.com/microsoft/onnxruntime/tree/main/onnxruntime/core/providers/cuda/plugin
-READ_BY_THE_PLUGIN = (
+PLUGIN_OPTIONS = (
     *("device_id", "prefer_nhwc", "use_tf32", "sdpa_kernel", "fuse_conv_bias", "enable_cudnn"),
-    *(SEARCH, "cudnn_conv_use_max_workspace", "cudnn_conv1d_pad_to_nc1d"),
+    *(CONV_SEARCH_OPTION, "cudnn_conv_use_max_workspace", "cudnn_conv1d_pad_to_nc1d"),
     *("enable_cuda_graph", "min_num_runs_before_cuda_graph_capture"),
-    *(STREAM, "has_user_compute_stream", "do_copy_in_default_stream"),
+    *(STREAM_OPTION, "has_user_compute_stream", "do_copy_in_default_stream"),
     "use_ep_level_unified_stream",
     *("gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache"),
 )
+
+
+CONVOLUTIONS = frozenset(("Conv", "ConvTranspose", "FusedConv", "NhwcConv"))
+# What `onnxruntime.quantization.quantize_dynamic` puts in a model, and what those are fused into.
+DYNAMIC_QUANTISATION_OPERATORS = frozenset(
+    (
+        *("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM"),
+        *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QAttention"),
+    )
+)
+# These work on a network's large tensors, wherever they stand in it.
+HEAVY_OPERATORS = frozenset(
+    (
+        *CONVOLUTIONS,
+        *DYNAMIC_QUANTISATION_OPERATORS,
+        *("DeformConv", "QLinearConv"),
+        *("MatMul", "Gemm", "Einsum", "MatMulNBits", "QLinearMatMul", "QGemm"),
+        *("Attention", "MultiHeadAttention", "GroupQueryAttention", "LSTM", "GRU", "RNN"),
+        *("MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool"),
+        *("BatchNormalization", "InstanceNormalization", "GroupNormalization"),
+        *("LayerNormalization", "RMSNormalization", "LRN"),
+        *("Resize", "GridSample", "RoiAlign", "DFT", "STFT"),
+    )
+)
+# These read only a tensor's size.
+SHAPE_OPERATORS = frozenset(("Shape", "Size"))
+# These make a large tensor out of a few numbers, and so end a stretch of shape arithmetic.
+EXPANDING_OPERATORS = frozenset(("ConstantOfShape", "Expand", "Tile", "Range", "OneHot"))

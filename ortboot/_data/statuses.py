@@ -66,7 +66,7 @@ PTX_TOO_NEW = Problem(
     culprits=("driver",),
 )
 
-MEANINGS = {
+PROBLEMS = {
     **dict.fromkeys(KERNEL_FAULTS, CONTEXT_LOST),
     OUT_OF_MEMORY: Problem(
         "out-of-memory",
@@ -152,8 +152,8 @@ MEANINGS = {
     ),
 }
 # Numbers that mean something only while the driver or a context is being started.
-MEANINGS_AT_START = {
-    **MEANINGS,
+STARTUP_PROBLEMS = {
+    **PROBLEMS,
     NOT_INITIALIZED: Problem(
         "driver-broken",
         "The NVIDIA driver does not start.",

@@ -25,7 +25,7 @@ from ortboot._doctor.findings import (
     SearchedFolder,
 )
 from ortboot._errors import Failure, Problem, is_waived, waiver_note
-from ortboot._libraries.resolution import LibraryRequest, Resolution
+from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._libraries.search import Search
 from ortboot._ort import smoke
 from ortboot._process import causes, checks, child, libraries, sessions, state

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator, NamedTuple
 
-from ortboot._data.operators import CONVOLUTIONS, EXPANDING, MEASURING
+from ortboot._data.providers import CONVOLUTIONS, EXPANDING_OPERATORS, SHAPE_OPERATORS
 from ortboot._errors import log
-from ortboot._system.host import numbers
+from ortboot._system.host import version_numbers
 
 if TYPE_CHECKING:
     import onnx
@@ -56,7 +56,7 @@ class Graph:
 
     def is_shape_arithmetic(self, node: onnx.NodeProto) -> bool:
         # A Shape on the CPU is not, since its whole input has to be copied there.
-        return node.op_type not in MEASURING and self._sizes.issuperset(node.output)
+        return node.op_type not in SHAPE_OPERATORS and self._sizes.issuperset(node.output)
 
     def has_a_convolution_of_free_shape(self) -> bool:
         images = [node.input[0] for node in self._nodes if node.op_type in CONVOLUTIONS]
@@ -73,7 +73,7 @@ class Graph:
             variables = set(node.input) - constants
             if node.op_type == "Constant" or (node.input and not variables):
                 constants.update(node.output)
-            elif node.op_type in MEASURING or _stays_small(node, variables, sizes):
+            elif node.op_type in SHAPE_OPERATORS or _stays_small(node, variables, sizes):
                 sizes.update(node.output)
         return sizes
 
@@ -84,7 +84,7 @@ def has_onnx() -> bool:
     except Exception as cause:  # with a protobuf of the wrong age, it need not be an ImportError
         log(f"onnx cannot be imported: {cause!r}")
         return False
-    return numbers(onnx.__version__) >= OLDEST_ONNX
+    return version_numbers(onnx.__version__) >= OLDEST_ONNX
 
 
 def read(model: str | bytes) -> Graph | None:
@@ -102,7 +102,7 @@ def read(model: str | bytes) -> Graph | None:
 
 
 def _stays_small(node: onnx.NodeProto, variables: set[str], sizes: set[str]) -> bool:
-    may_expand = node.op_type in EXPANDING or _subgraphs(node)
+    may_expand = node.op_type in EXPANDING_OPERATORS or _subgraphs(node)
     return bool(variables) and variables <= sizes and not may_expand
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Iterable, Iterator, NamedTuple
 
-from ortboot._data.operators import DYNAMICALLY_QUANTISED
+from ortboot._data.providers import DYNAMIC_QUANTISATION_OPERATORS
 from ortboot._doctor import advice, placement
 from ortboot._doctor import graph as graphs
 from ortboot._doctor.advice import Reason
@@ -75,7 +75,7 @@ def _reasons_for_no_kernel(
 ) -> Iterator[tuple[str, Reason]]:
     for operator in dict.fromkeys(node.operator for node in nodes):
         alike = [node for node in nodes if node.operator == operator]
-        if operator in DYNAMICALLY_QUANTISED:
+        if operator in DYNAMIC_QUANTISATION_OPERATORS:
             yield from _each(alike, advice.QUANTISATION)
         elif graph is None:
             yield from _each(alike, advice.UNKNOWN if graphs.has_onnx() else advice.NEEDS_ONNX)

@@ -6,8 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Iterable, Mapping, NamedTuple
 
-from ortboot._data.operators import CONVOLUTIONS
-from ortboot._data.providers import CPU
+from ortboot._data.providers import CONVOLUTIONS, CPU
 from ortboot._doctor import session_log, signature
 from ortboot._doctor.session_log import UNNAMED, Log, Node
 from ortboot._ort import assignment, sessions

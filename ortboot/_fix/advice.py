@@ -59,5 +59,5 @@ def _described(target: Target) -> list[str]:
 def _who_brings_the_cpu_wheel(problem: Problem, installation: Installation) -> list[str]:
     if problem.code not in ("ort-conflict", "ort-cpu-only"):
         return []
-    users = ", ".join(installation.users_of(CPU_WHEEL))
+    users = ", ".join(installation.dependents_of(CPU_WHEEL))
     return [f"The CPU wheel is required by {users}; an upgrade can bring it back."] if users else []

@@ -12,7 +12,7 @@ from ortboot._fix.installation import Installation, read_installation
 from ortboot._fix.steps import Fix
 from ortboot._gpu.target import Target
 from ortboot._libraries import compatibility, resolver, torch_libraries
-from ortboot._libraries.resolution import LibraryRequest, Resolution
+from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._process.state import Process
 from ortboot._system import ort_install
 from ortboot._system.ort_install import OrtInstall
@@ -41,7 +41,7 @@ def assess(
     target = builds.within_reach(builds.ort_rows(target, installation.uses_conda), target)
 
     def judge(ort: OrtInstall) -> tuple[Resolution, list[Problem]]:
-        resolution = torch_libraries.giving_way(resolver.resolve(request, host, ort), target)
+        resolution = torch_libraries.skip_unusable(resolver.resolve(request, host, ort), target)
         return resolution, [*resolution.problems, *compatibility.problems(resolution, target)]
 
     def faulty_with(cuda: int) -> tuple[str, ...]:
@@ -59,7 +59,7 @@ def assess(
 
 def _as_it_would_be(ort: OrtInstall, system: str, cuda: int) -> OrtInstall:
     """A build that is not installed, for the search to find its libraries."""
-    late = libraries.late_names(system, cuda)
+    late = libraries.on_demand_names(system, cuda)
     wanted = [name for name in late if libraries.family_of(name) in ("cufft", "nvrtc")]
     return OrtInstall(
         folder=ort.folder,

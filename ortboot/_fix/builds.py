@@ -9,7 +9,7 @@ from ortboot._data import gpu_builds, libraries
 from ortboot._data.gpu_builds import Build
 from ortboot._gpu.target import Target
 from ortboot._libraries import compatibility
-from ortboot._system.host import numbers
+from ortboot._system.host import version_numbers
 
 
 class Releases(NamedTuple):
@@ -45,7 +45,7 @@ def suitable(rows: Sequence[Build], target: Target, preferred_cuda: int = 0) -> 
 def cudnn_versions(cuda: int, major: int, target: Target) -> str:
     """A specifier, or "" if no release will do. `major` is cuDNN's own, or 0 for the usual one."""
     major = major or libraries.usual_cudnn(cuda)
-    rows = [row for row in _cudnn_rows(target, cuda) if numbers(row.first)[0] == major]
+    rows = [row for row in _cudnn_rows(target, cuda) if version_numbers(row.first)[0] == major]
     if not rows:  # an unusual pair, of which nothing is known
         return f"=={major}.*"
     releases = _newest_that_pass(rows, cuda, target)
@@ -61,8 +61,8 @@ def cudnn_runs(cuda: int, version: str, target: Target) -> bool:
 
 def row_of(version: str, rows: Sequence[Build]) -> Build | None:
     for row in rows:
-        is_below = not row.below or numbers(version) < numbers(row.below)
-        if numbers(row.first) <= numbers(version) and is_below:
+        is_below = not row.below or version_numbers(version) < version_numbers(row.below)
+        if version_numbers(row.first) <= version_numbers(version) and is_below:
             return row
     return None
 
@@ -82,12 +82,14 @@ def runs(row: Build, target: Target) -> bool:
     if not target.driver_runs(row.cuda):
         return False
     code = row.gpu_code()
-    return not any(compatibility.code_problems("", "", code, one) for one in target.for_each_gpu())
+    return not any(
+        compatibility.gpu_code_problems("", "", code, one) for one in target.split_by_arch()
+    )
 
 
 def has_only_ptx(row: Build, target: Target) -> bool:
     machine_code = [code for code in row.gpu_code() if not code.ptx]
-    archs = [one.arch for one in target.for_each_gpu() if one.arch]
+    archs = [one.arch for one in target.split_by_arch() if one.arch]
     return any(not any(code.runs_on(arch) for code in machine_code) for arch in archs)
 
 

@@ -11,7 +11,7 @@ from ortboot._fix import builds
 from ortboot._fix.builds import Releases
 from ortboot._fix.installation import Installation
 from ortboot._gpu.target import Target
-from ortboot._system.host import numbers
+from ortboot._system.host import version_numbers
 from ortboot._system.ort_install import predates_numpy_2
 
 # Takes a CUDA major. Gives the families that an ONNX Runtime for it would find no working copy of.
@@ -107,7 +107,7 @@ def _preferred_cuda(installation: Installation) -> int:
     """Sharing torch's libraries is the safest, and a conda environment holds only one CUDA."""
     if installation.torch_cuda or not installation.uses_conda:
         return installation.torch_cuda
-    present = numbers(installation.conda_packages.get("cuda-version", ""))
+    present = version_numbers(installation.conda_packages.get("cuda-version", ""))
     return present[0] if present else nvidia_packages.USUAL_CUDA_ON_CONDA
 
 
@@ -153,7 +153,7 @@ def _install(
     faulty = tuple(name for name in faulty_with(cuda) if name in to_be_had)
     # A copy that happens to be on this machine is not on the next, but torch's comes with torch.
     families = faulty if cuda == installation.torch_cuda else (*nvidia_packages.STACK, *faulty)
-    names = map(nvidia_packages.split, installation.packages)
+    names = map(nvidia_packages.parse_name, installation.packages)
     if any(name.base == "tensorrt" and name.cuda not in (0, cuda) for name in names):
         families = (*families, "tensorrt")
     return Change(
@@ -168,7 +168,7 @@ def _install(
 
 def _unfit_cudnn(problems: Sequence[Problem], installation: Installation, cuda: int) -> str:
     """Reinstalling that release would cure nothing."""
-    release = nvidia_packages.CUDNN_THAT_TAKES_A_STRANGERS_PART
+    release = nvidia_packages.CUDNN_WITH_UNSHIPPED_PART
     wheel = installation.packages.get(f"nvidia-cudnn-cu{cuda}")
     version = wheel.version if wheel else installation.conda_packages.get("cudnn", "")
     is_mixed = any(problem.code == "library-mismatch" for problem in problems)

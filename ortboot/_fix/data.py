@@ -10,7 +10,7 @@ from ortboot._errors import Run, SetVariable
 from ortboot._fix.steps import Download, Step, Write
 from ortboot._fix.verdict import Verdict
 from ortboot._gpu.target import Target
-from ortboot._system.shell import Shell, command
+from ortboot._system.shell import Shell, format_command
 
 
 def of_verdict(verdict: Verdict, ok: bool) -> dict[str, Any]:
@@ -32,8 +32,13 @@ def _of_step(step: Run | SetVariable | Write, shell: Shell) -> dict[str, Any]:
         content = base64.b64encode(step.content).decode()
         return {"kind": "write", "path": step.path, "base64": content}
     if isinstance(step, Run):
-        return {"kind": "run", "words": list(step.words), "command": command(step, shell)}
-    return {"kind": "set", "name": step.name, "value": step.value, "command": command(step, shell)}
+        return {"kind": "run", "words": list(step.words), "command": format_command(step, shell)}
+    return {
+        "kind": "set",
+        "name": step.name,
+        "value": step.value,
+        "command": format_command(step, shell),
+    }
 
 
 def _of_target(target: Target) -> dict[str, Any]:

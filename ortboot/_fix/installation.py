@@ -15,7 +15,7 @@ from ortboot._fix.projects import Project
 from ortboot._system import modules
 from ortboot._system.host import Host, list_folder, read_text
 from ortboot._system.ort_install import OrtInstall
-from ortboot._system.packages import Package, users_of
+from ortboot._system.packages import Package, dependents_of
 
 CONDA_PROGRAMS = ("conda", "mamba", "micromamba")
 # Where each program tells its children how to find it, for when it is not on the path.
@@ -55,8 +55,10 @@ class Installation(NamedTuple):
     def version_of(self, name: str) -> str:
         return self.packages[name].version if name in self.packages else ""
 
-    def users_of(self, name: str, declared: Iterable[Requirement] = ()) -> dict[str, Requirement]:
-        return users_of(name, self.packages, declared)
+    def dependents_of(
+        self, name: str, declared: Iterable[Requirement] = ()
+    ) -> dict[str, Requirement]:
+        return dependents_of(name, self.packages, declared)
 
 
 def read_installation(host: Host, ort: OrtInstall, packages: Mapping[str, Package]) -> Installation:
@@ -78,7 +80,7 @@ def read_installation(host: Host, ort: OrtInstall, packages: Mapping[str, Packag
         installer=_installer(host, prefix, executable, packages, project),
         prefix=prefix,
         executable=executable,
-        torch_cuda=modules.torch_cuda(torch_site) if torch_site else 0,
+        torch_cuda=modules.torch_cuda_major(torch_site) if torch_site else 0,
         conda_packages={parts[0]: parts[1] for parts in records if len(parts) == 3},
         project=project,
         is_virtual=bool(_settings(prefix)),

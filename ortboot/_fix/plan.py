@@ -146,7 +146,7 @@ def _why_nothing_works(installation: Installation, target: Target) -> str:
         way_out = "Python {}.{} would do.".format(*nearest)
     elif would_work(target._replace(glibc=None)):
         way_out = "A Linux with a newer glibc would do."
-    elif target.other_gpus and all(map(would_work, target.for_each_gpu())):
+    elif target.other_gpus and all(map(would_work, target.split_by_arch())):
         way_out = "An installation for each GPU would do."
     else:
         way_out = 'fallback="cpu" runs on the CPU.'

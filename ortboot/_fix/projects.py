@@ -12,7 +12,7 @@ from typing import Literal, Mapping, NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from ortboot._system.host import Host, absolute, list_folder, read_bytes, read_text
+from ortboot._system.host import Host, absolute_path, list_folder, read_bytes, read_text
 from ortboot._system.packages import Package
 
 PYPROJECT = "pyproject.toml"
@@ -55,13 +55,13 @@ def requirement_files(prefix: str) -> Project | None:
     """Nothing ties such a file to an environment but that they lie side by side."""
     is_virtual = os.path.isfile(os.path.join(prefix, "pyvenv.cfg"))
     beside = _requirement_files_in(os.path.dirname(prefix)) if is_virtual else ()
-    manifests = beside or _requirement_files_in(absolute("."))
+    manifests = beside or _requirement_files_in(absolute_path("."))
     return Project("pip", manifests, may_be_edited=bool(beside)) if manifests else None
 
 
 def _likely_folders(host: Host, prefix: str) -> list[str]:
     """A service may run from anywhere, but has its own code on the path."""
-    starts = [os.path.dirname(prefix), absolute("."), *host.python_path]
+    starts = [os.path.dirname(prefix), absolute_path("."), *host.python_path]
     folders = [str(each) for start in starts if start for each in (start, *Path(start).parents)]
     return list(dict.fromkeys(folders))
 
@@ -74,7 +74,7 @@ def _uv(folder: str, prefix: str, host: Host) -> Project | None:
         return None
     text = _read_whole(lock)
     manifests = [_manifest(folder, PYPROJECT)]
-    here = Path(absolute(".") or folder)
+    here = Path(absolute_path(".") or folder)
     for member in (here, *here.parents):
         if Path(folder) in member.parents:
             relative = member.relative_to(folder).as_posix()

@@ -9,7 +9,7 @@ from ortboot._doctor import text as doctors
 from ortboot._errors import printable
 from ortboot._fix.steps import Download, Fix, Step, Write
 from ortboot._fix.verdict import Verdict
-from ortboot._system.shell import Shell, command
+from ortboot._system.shell import Shell, format_command
 
 if TYPE_CHECKING:
     from ortboot._fix.apply import Outcome
@@ -38,7 +38,7 @@ def in_a_line(step: Step, shell: Shell) -> str:
     if isinstance(step, Download):
         return "Download the new packages, before anything is removed"
     if not isinstance(step, Write):
-        return command(step, shell)
+        return format_command(step, shell)
     if step.before is None:
         return printable(f"Write {step.path}, {step.purpose}")
     return printable(f"Edit {step.path}")

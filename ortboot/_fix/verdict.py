@@ -11,7 +11,7 @@ from ortboot._fix.assessment import Assessment, assess
 from ortboot._fix.steps import Fix
 from ortboot._gpu.machine import this_machine
 from ortboot._gpu.target import Target
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._process import state
 
 WILL_NOT_LAST = "The next install would undo this. `ortboot fix` makes it last."

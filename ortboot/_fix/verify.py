@@ -9,7 +9,7 @@ from ortboot._errors import Failure, Problem
 from ortboot._fix import choose
 from ortboot._fix.assessment import Assessment, assess
 from ortboot._fix.verdict import Question, Verdict, from_files, verdict_on
-from ortboot._libraries.resolution import Resolution
+from ortboot._libraries.plan import Resolution
 from ortboot._ort import providers
 from ortboot._process import checks, child, libraries, state, survey
 

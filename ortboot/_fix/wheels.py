@@ -118,12 +118,12 @@ class _Planner:
 
     def _is_of_no_use(self, torchs: str, ours: Wheel) -> bool:
         """Whether torch cannot run its wheel on the target, and would still import with ours."""
-        name, version = nvidia_packages.split(torchs), self._versions[torchs]
+        name, version = nvidia_packages.parse_name(torchs), self._versions[torchs]
         if torchs == ours.name:
             return False
         if name.base != nvidia_packages.PACKAGES["cudnn"].wheel:
             return not self._target.driver_runs(name.cuda)
-        our_major = libraries.usual_cudnn(nvidia_packages.split(ours.name).cuda)
+        our_major = libraries.usual_cudnn(nvidia_packages.parse_name(ours.name).cuda)
         has_the_same_files = version.startswith(f"{our_major}.")
         return has_the_same_files and not builds.cudnn_runs(name.cuda, version, self._target)
 
@@ -141,10 +141,10 @@ def _wheels_of(family: str, change: Change, installation: Installation) -> Itera
 
 def _with_tensorrts_other_parts(libs: Wheel, installation: Installation) -> Iterator[Wheel]:
     """Its libraries and its Python bindings work only at one version, and for one CUDA."""
-    ours = nvidia_packages.split(libs.name)
+    ours = nvidia_packages.parse_name(libs.name)
     installed = {}
     for text, package in installation.packages.items():
-        name = nvidia_packages.split(text)
+        name = nvidia_packages.parse_name(text)
         if name.base == ours.base and name.cuda:
             installed[name] = package.version
     kept = [v for name, v in installed.items() if name.cuda == ours.cuda and suits(v, libs)]

@@ -7,9 +7,9 @@ import os
 from ortboot._data import statuses
 from ortboot._data.libraries import DRIVER_NAMES
 from ortboot._errors import Problem, Run, SetVariable
-from ortboot._gpu import nvidia_devices
+from ortboot._gpu import machine
 from ortboot._system import limits
-from ortboot._system.host import Host, absolute, path_entries
+from ortboot._system.host import Host, absolute_path, path_entries
 
 CONTAINER_HINT = "Start the container with `--gpus all`, or ask Kubernetes for nvidia.com/gpu."
 DESCRIPTORS_TO_START = 64  # one GPU takes about 35
@@ -20,8 +20,8 @@ DOES_NOT_START = Problem(
 )
 
 
-def absent(host: Host) -> Problem:
-    if nvidia_devices.count_on_bus(host) == 0 and not host.is_wsl:
+def driver_missing(host: Host) -> Problem:
+    if machine.count_on_bus(host) == 0 and not host.is_wsl:
         hint = "This machine seems to have no NVIDIA GPU."
     elif host.is_container:
         hint = f"A container gets it from its host. {CONTAINER_HINT}"
@@ -33,12 +33,12 @@ def absent(host: Host) -> Problem:
     return Problem("driver-missing", summary, (hint, _facts(host)))
 
 
-def unloadable(host: Host, reason: str) -> Problem:
+def driver_unloadable(host: Host, reason: str) -> Problem:
     evidence = (reason, "Reinstall the driver.", _facts(host))
     return Problem("driver-broken", "The NVIDIA driver cannot be loaded.", evidence)
 
 
-def prohibited(device_id: int, bus_address: str) -> Problem:
+def gpu_prohibited(device_id: int, bus_address: str) -> Problem:
     summary = f"GPU {device_id} is in the compute mode 'prohibited', so no process may use it."
     remedy = "Choose another GPU, or have the mode changed."
     change = Run(("sudo", "nvidia-smi", "--id", bus_address, "--compute-mode", "DEFAULT"))
@@ -65,7 +65,7 @@ def too_few_descriptors(status: int) -> Problem | None:
     free = limits.free_descriptors()
     if free is None or free >= DESCRIPTORS_TO_START:
         return None
-    return limits.no_descriptor().with_evidence(f"CUDA failure {status}, with {free} free.")
+    return limits.out_of_descriptors().with_evidence(f"CUDA failure {status}, with {free} free.")
 
 
 def _with_status(problem: Problem, host: Host, path: str, status: int, label: str) -> Problem:
@@ -77,7 +77,7 @@ def _cause(host: Host, path: str, status: int) -> Problem:
     folder = os.path.dirname(path)
     if "stubs" in folder.split(os.sep):  # older stubs fail with any number
         status = statuses.STUB_LIBRARY
-    problem = statuses.MEANINGS_AT_START.get(status, DOES_NOT_START)
+    problem = statuses.STARTUP_PROBLEMS.get(status, DOES_NOT_START)
     at_odds_with_kernel = status in (
         statuses.SYSTEM_DRIVER_MISMATCH,
         statuses.COMPAT_NOT_SUPPORTED_ON_DEVICE,
@@ -91,15 +91,15 @@ def _cause(host: Host, path: str, status: int) -> Problem:
 
 def _no_device(host: Host) -> Problem:
     """The variable is blamed only where the machine has a GPU to hide."""
-    if nvidia_devices.device_files(host):
+    if machine.device_files(host):
         problem = _forbidden_devices(host) or _hidden_by_variable(host) or _no_kernel_module(host)
     else:
         problem = _no_gpu_given(host) or _no_kernel_module(host) or _hidden_by_variable(host)
-    return problem or statuses.MEANINGS[statuses.NO_DEVICE]
+    return problem or statuses.PROBLEMS[statuses.NO_DEVICE]
 
 
 def _forbidden_devices(host: Host) -> Problem | None:
-    paths = [f"{host.root}/dev/{name}" for name in nvidia_devices.device_files(host)]
+    paths = [f"{host.root}/dev/{name}" for name in machine.device_files(host)]
     if any(os.access(path, os.R_OK | os.W_OK) for path in paths):
         return None
     remedy = "Join the group that owns them. In a container that had the GPU before, restart it."
@@ -107,18 +107,18 @@ def _forbidden_devices(host: Host) -> Problem | None:
 
 
 def _no_gpu_given(host: Host) -> Problem | None:
-    if any(map(host.exists, nvidia_devices.OTHER_KINDS)):
+    if any(map(host.exists, machine.OTHER_KINDS)):
         return None
     if host.is_container:
         return Problem("no-device", "This container was given no GPU.", (CONTAINER_HINT,))
-    if nvidia_devices.count_on_bus(host) == 0 and not host.is_wsl:
+    if machine.count_on_bus(host) == 0 and not host.is_wsl:
         summary = "The driver is installed, but this machine has no NVIDIA GPU attached."
         return Problem("no-device", summary, ("Attach one, or pass fallback='cpu'.",))
     return None
 
 
 def _no_kernel_module(host: Host) -> Problem | None:
-    if not nvidia_devices.count_on_bus(host) or nvidia_devices.kernel_module(host):
+    if not machine.count_on_bus(host) or machine.kernel_module(host):
         return None
     summary = "There is a GPU, but no driver is running: NVIDIA's kernel module is not loaded."
     remedy = "Load it. If that fails, a kernel update or Secure Boot is the usual cause."
@@ -127,7 +127,7 @@ def _no_kernel_module(host: Host) -> Problem | None:
 
 def _hidden_by_variable(host: Host) -> Problem | None:
     visible = host.env.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or nvidia_devices.shows_a_gpu(visible, host):
+    if visible is None or machine.shows_a_gpu(visible, host):
         return None
     summary = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU from this process."
     return Problem("no-device", summary, steps=(SetVariable("CUDA_VISIBLE_DEVICES", ""),))
@@ -135,7 +135,9 @@ def _hidden_by_variable(host: Host) -> Problem | None:
 
 def _take_off_the_path(host: Host, folder: str) -> tuple[SetVariable, ...]:
     entries, real_folder = path_entries(host.env, "LD_LIBRARY_PATH"), os.path.realpath(folder)
-    kept = [entry for entry in entries if os.path.realpath(absolute(entry) or "/") != real_folder]
+    kept = [
+        entry for entry in entries if os.path.realpath(absolute_path(entry) or "/") != real_folder
+    ]
     if kept == entries:
         return ()
     return (SetVariable("LD_LIBRARY_PATH", os.pathsep.join(kept)),)
@@ -145,10 +147,10 @@ def _facts(host: Host) -> str:
     variables = [name for name in host.env if name.endswith("_VISIBLE_DEVICES")]
     facts = [f"{name}={host.env[name]!r}" for name in variables]
     if host.system == "linux":
-        count = nvidia_devices.count_on_bus(host)
+        count = machine.count_on_bus(host)
         facts += [
             f"NVIDIA GPUs on the PCI bus: {'unknown' if count is None else count}",
-            f"kernel module: {nvidia_devices.kernel_module(host) or 'not loaded'}",
-            f"device files: {' '.join(nvidia_devices.device_files(host)) or 'none'}",
+            f"kernel module: {machine.kernel_module(host) or 'not loaded'}",
+            f"device files: {' '.join(machine.device_files(host)) or 'none'}",
         ]
     return "; ".join(facts)

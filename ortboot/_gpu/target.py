@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import NamedTuple, Sequence
+
+from ortboot._system.host import Host, version_numbers
 
 
 class Gpu(NamedTuple):
@@ -54,7 +58,7 @@ class Target(NamedTuple):
         others = tuple(gpu for gpu in gpus if gpu is not gpus[first])
         return self._replace(gpu=gpus[first], other_gpus=others)
 
-    def for_each_gpu(self) -> list[Target]:
+    def split_by_arch(self) -> list[Target]:
         """One for each kind of GPU; or this one, if no GPU is known."""
         kinds: dict[int | None, Target] = {}
         for gpu in (self.gpu, *self.other_gpus):
@@ -82,3 +86,18 @@ class Target(NamedTuple):
     def driver_compiles(self, ptx_of_cuda: tuple[int, int]) -> bool:
         """PTX is the exception to that rule: here the minor counts."""
         return self.driver is None or self.driver.cuda is None or ptx_of_cuda <= self.driver.cuda
+
+
+def this_python(host: Host) -> Target:
+    python = (sys.version_info.major, sys.version_info.minor)
+    return Target(host.system, host.processor, python, host.is_jetson, glibc=_glibc())
+
+
+def _glibc() -> int | None:
+    if sys.platform != "linux":
+        return None
+    try:
+        _major, minor, *_ = version_numbers(os.confstr("CS_GNU_LIBC_VERSION") or "")
+    except (OSError, ValueError):
+        return 0  # musl, for which there are no wheels
+    return minor

@@ -7,9 +7,10 @@ from typing import Dict, Iterable, Iterator, NamedTuple
 
 from ortboot import _binary
 from ortboot._data import libraries
+from ortboot._errors import ErrorCode
 from ortboot._libraries import cudnn
 from ortboot._libraries.needs import Need
-from ortboot._libraries.resolution import ALREADY_LOADED, LibraryFile
+from ortboot._libraries.plan import ALREADY_LOADED, LibraryFile
 from ortboot._libraries.search import Folder
 from ortboot._system import limits
 from ortboot._system.host import Host, list_folder
@@ -24,7 +25,7 @@ Copy = Dict[str, Place]  # where each member of a family was found, by its name
 
 
 class Flaw(NamedTuple):
-    code: str
+    code: ErrorCode
     path: str
     reason: str  # completes a sentence that starts with the path
     absent: tuple[str, ...] = ()

@@ -8,17 +8,17 @@ from typing import Iterable, Iterator, Mapping, Sequence
 from ortboot._binary import BinaryError, fatbin
 from ortboot._binary.fatbin import GpuCode
 from ortboot._data import gpus, libraries, statuses
-from ortboot._data.locations import COMPAT_FOLDER
+from ortboot._data.libraries import COMPAT_FOLDER
 from ortboot._errors import Problem
 from ortboot._gpu.target import Gpu, Target
-from ortboot._libraries.resolution import LibraryFile, Resolution
-from ortboot._system.host import Host, numbers
+from ortboot._libraries.plan import LibraryFile, Resolution
+from ortboot._system.host import Host, version_numbers
 
 
 def problems(resolution: Resolution, target: Target) -> Iterator[Problem]:
     """Those of the driver, and of each GPU."""
     yield from driver_problems(resolution, target)
-    for one in target.for_each_gpu():
+    for one in target.split_by_arch():
         yield from gpu_problems(resolution, one)
 
 
@@ -78,7 +78,9 @@ def cudnn_cuda(resolution: Resolution) -> int:
     return max(map(libraries.major_of, names), default=0)
 
 
-def code_problems(name: str, holder: str, code: Iterable[GpuCode], target: Target) -> list[Problem]:
+def gpu_code_problems(
+    name: str, holder: str, code: Iterable[GpuCode], target: Target
+) -> list[Problem]:
     """One if none of the code will run. None if any will, or in doubt.
 
     The code is read from a file that is installed, or from a table for one that is to be.
@@ -110,7 +112,7 @@ def code_problems(name: str, holder: str, code: Iterable[GpuCode], target: Targe
 
 def _file_problems(name: str, path: str, target: Target) -> list[Problem]:
     try:
-        return code_problems(name, path, fatbin.gpu_code(path), target)
+        return gpu_code_problems(name, path, fatbin.gpu_code(path), target)
     except BinaryError:
         return []
 
@@ -129,4 +131,4 @@ def _cudnn_is_too_new(resolution: Resolution, target: Target, supports: str) -> 
 
 def _has_compat_driver(host: Host, branch: int) -> bool:
     names = [name for name in host.list(COMPAT_FOLDER) if name.startswith("libcuda.so.")]
-    return any(numbers(name) >= (branch,) for name in names)
+    return any(version_numbers(name) >= (branch,) for name in names)

@@ -9,9 +9,9 @@ from ortboot import _binary
 from ortboot._binary import elf
 from ortboot._data import libraries
 from ortboot._libraries.needs import Need
-from ortboot._libraries.resolution import LibraryFile
+from ortboot._libraries.plan import LibraryFile
 from ortboot._system import loader_path
-from ortboot._system.host import Host, numbers
+from ortboot._system.host import Host, version_numbers
 
 CUDA_MAJOR_DIGITS = 2
 # The names lie within a kilobyte of each other, among up to 30 MB of other constants.
@@ -61,7 +61,7 @@ def linked_releases(files: Sequence[LibraryFile]) -> list[str]:
     for file in files:
         if os.path.islink(file.path):
             target = os.path.basename(os.path.realpath(file.path))
-            release = numbers(libraries.split(target).version)
+            release = version_numbers(libraries.parse_name(target).version)
             if len(release) == 3:  # major, minor and patch
                 targets[release] = target
     return list(targets.values())
@@ -71,7 +71,10 @@ def cuda_major(files: Sequence[LibraryFile], system: str) -> int:
     """Which CUDA it is for, or 0. The builds share every file name and SONAME."""
     needle = b"cublasLt64_" if system == "windows" else b"libcublasLt.so."
     for file in files:
-        if not file.binary or libraries.stem_of(file.name) not in libraries.CUDNN_TELLTALES:
+        if (
+            not file.binary
+            or libraries.stem_of(file.name) not in libraries.CUDNN_PARTS_NAMING_CUBLAS
+        ):
             continue
         for name in file.needed:
             if libraries.family_of(name) == "cublas":

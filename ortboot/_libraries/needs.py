@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterable, NamedTuple
 
 from ortboot._data import libraries
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._system.ort_install import OrtInstall
 
 
@@ -28,7 +28,7 @@ class Need(NamedTuple):
 
 def needs_of(system: str, ort: OrtInstall, request: LibraryRequest) -> list[Need]:
     has_cuda = bool(ort.provider or ort.cuda)  # a build that is only planned has no file
-    for_rtx = group(system, [ort.rtx_runtime], required=not has_cuda)
+    for_rtx = group(system, [ort.rtx_cudart], required=not has_cuda)
     return (_of_cuda(system, ort, request) if has_cuda else []) + for_rtx
 
 
@@ -40,7 +40,7 @@ def _of_cuda(system: str, ort: OrtInstall, request: LibraryRequest) -> list[Need
     if request.cudnn and "cudnn" not in families:
         names.append(libraries.file_name(system, "cudnn", libraries.LATE_CUDNN_MAJOR))
 
-    late = libraries.late_names(system, ort.cuda) if ort.cuda else ()
+    late = libraries.on_demand_names(system, ort.cuda) if ort.cuda else ()
     optional = [name for name in late if libraries.family_of(name) not in families]
     if libraries.OPENS_ZLIB in names:
         optional.append(libraries.ZLIB)

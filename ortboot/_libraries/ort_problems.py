@@ -13,20 +13,21 @@ from ortboot._data.releases import (
     PROVIDER_FILES,
     WHEELS_WITHOUT_CUDA,
 )
-from ortboot._errors import ORT_CODES, Problem, restart_needed
+from ortboot._errors import ORT_CODES, Problem, Run, restart_needed
+from ortboot._libraries.candidates import loaded_copy
 from ortboot._system import limits
-from ortboot._system.host import Host, list_folder, numbers, read_text
+from ortboot._system.host import Host, list_folder, read_text, version_numbers
 from ortboot._system.modules import assigned_string
 from ortboot._system.ort_install import BUILD_INFO, OrtInstall, module_name
 
 
 def problems(ort: OrtInstall, host: Host) -> Iterator[Problem]:
-    if ort.forbidden:
-        yield limits.forbidden(ort.forbidden)
+    if ort.unreadable_file:
+        yield limits.permission_denied(ort.unreadable_file)
         return
     if not ort.files:
         closed = limits.closed_folder(ort.capi) if ort.folder else ""
-        yield limits.forbidden(closed) if closed else _absent(ort, host)
+        yield limits.permission_denied(closed) if closed else _absent(ort, host)
         return
     damage = list(_damage(ort, host))
     if damage:  # the files that are left would only mislead
@@ -103,7 +104,7 @@ def _without_cuda(ort: OrtInstall, host: Host) -> Problem:
         evidence.append(f"The CUDA plugin is installed, but needs ONNX Runtime {release} or later.")
     elif ort.cuda_plugin:
         evidence.append(f"The CUDA plugin is installed, but has lost {ort.cuda_plugin}.")
-    if ort.rtx_runtime:
+    if ort.rtx_cudart:
         evidence.append("To use the TensorRT RTX plugin, add it to sess_options.")
     return Problem("ort-cpu-only", f"{ort} was built without CUDA.", tuple(evidence))
 
@@ -136,12 +137,12 @@ def _wrote_the_extension(wheel: str, ort: OrtInstall) -> bool:
 
 
 def _wrong_numpy(ort: OrtInstall) -> Iterator[Problem]:
-    if not ort.predates_numpy_2 or numbers(ort.numpy) < (2,):
+    if not ort.predates_numpy_2 or version_numbers(ort.numpy) < (2,):
         return
     whole_file = _binary.Span(0, os.path.getsize(ort.extension))
     if _binary.find(ort.extension, whole_file, b"numpy._core") is not None:
         return  # rebuilt for NumPy 2, as conda-forge has done
-    if ort.numpy_on_disk and numbers(ort.numpy_on_disk) < (2,):
+    if ort.numpy_on_disk and version_numbers(ort.numpy_on_disk) < (2,):
         change = f"NumPy {ort.numpy} is imported, but {ort.numpy_on_disk} is installed now."
         yield restart_needed(change)._replace(culprits=("numpy",))
         return
@@ -166,3 +167,61 @@ def _record_prefix(wheel: str) -> str:
 def _gutted(folder: str, what: str) -> Problem:
     why = "onnxruntime and onnxruntime-gpu share that folder, so uninstalling one breaks the other."
     return Problem("ort-conflict", f"ONNX Runtime in {folder} has lost its {what}.", (why,))
+
+
+# Code linked by this toolset or a later one crashes in std::mutex on any earlier runtime.
+BREAKING_TOOLSET = (14, 40)
+INSTALL_MSVC_RUNTIME = Run(("winget", "install", "--exact", "--id", "Microsoft.VCRedist.2015+.x64"))
+
+
+def msvc_problems(ort: OrtInstall, host: Host) -> Iterator[Problem]:
+    """At most one, as a single installer brings all of the runtime's DLLs."""
+    provider = _binary.read(ort.provider)
+    needed = [name.lower() for name in provider.needed]
+    for name in needed:
+        if name.startswith(("msvcp140", "vcruntime140")) and not _find(name, ort, host):
+            yield _problem(f"{ort} needs {name}, of the Visual C++ runtime; it was not found.")
+            return
+    if "msvcp140.dll" in needed and provider.linker >= BREAKING_TOOLSET:
+        yield from _too_old(_find("msvcp140.dll", ort, host), ort, host)
+
+
+def _too_old(path: str, ort: OrtInstall, host: Host) -> Iterator[Problem]:
+    from ortboot._binary import pe
+
+    try:
+        version = pe.file_version(path)
+    except _binary.BinaryError as cause:
+        yield _problem(f"{path} {cause}.")
+        return
+    if not version or version >= BREAKING_TOOLSET:
+        return
+    problem = _problem(
+        f"{ort} needs the Visual C++ runtime {_dotted(BREAKING_TOOLSET)} or later, "
+        f"but {path} is {_dotted(version[:3])}."
+    )
+    if path in host.loaded:
+        hint = "If a package such as PyQt5 loaded it, import onnxruntime before that package."
+        problem = problem.with_evidence(hint)
+    yield problem
+
+
+def _find(name: str, ort: OrtInstall, host: Host) -> str:
+    folders = [
+        os.path.dirname(ort.provider),
+        os.path.dirname(host.executable),
+        *host.prefixes,
+        *(os.path.join(prefix, "Library", "bin") for prefix in host.prefixes),
+        host.bundle,
+        host.system32,
+    ]
+    paths = (os.path.join(folder, name) for folder in folders if folder)
+    return loaded_copy(name, host) or next(filter(os.path.exists, paths), "")
+
+
+def _problem(summary: str) -> Problem:
+    return Problem("ort-incompatible", summary, steps=(INSTALL_MSVC_RUNTIME,), predicted=True)
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

@@ -12,14 +12,14 @@ from ortboot._errors import Problem, ignored_codes, is_waived, root_cause_first,
 from ortboot._libraries import candidates, needs, ort_problems
 from ortboot._libraries.candidates import Candidate, Copy, Flaw, Place
 from ortboot._libraries.needs import Need
-from ortboot._libraries.resolution import (
+from ortboot._libraries.plan import (
     ALREADY_LOADED,
     LibraryFile,
     LibraryRequest,
     Plan,
     Rejection,
     Resolution,
-    libraries_of,
+    to_libraries,
 )
 from ortboot._libraries.search import GIVEN_SOURCES, Folder, Search
 from ortboot._system import loader_path, modules
@@ -54,7 +54,7 @@ def resolve(
         *(waiver_note(problem) for problem in waived),
     )
     files = chooser.files()
-    plan = Plan(libraries_of(files), chooser.rejected(), notes)
+    plan = Plan(to_libraries(files), chooser.rejected(), notes)
     on_loan = 0 if without_torch else _on_loan_from_torch(files, host, ort, search)
     return Resolution(request, host, ort, files, plan, standing, waived, on_loan)
 
@@ -63,7 +63,7 @@ def _on_loan_from_torch(
     files: Sequence[LibraryFile], host: Host, ort: OrtInstall, search: Search
 ) -> int:
     site = modules.torch_site(host)
-    cuda = modules.torch_cuda(site) if site else 0
+    cuda = modules.torch_cuda_major(site) if site else 0
     runs_wherever_ort_does = (
         cuda == ort.cuda and cuda not in libraries.CUDAS_WHOSE_CUDNN_DROPPED_GPUS
     )
@@ -93,9 +93,7 @@ def _other_problems(request: LibraryRequest, host: Host, ort: OrtInstall) -> Ite
         name = PROVIDER_FILES[host.system].format("tensorrt")
         yield Problem("library-missing", f"{ort} has no usable {name}.")
     if host.system == "windows":
-        from ortboot._libraries import msvc
-
-        yield from msvc.problems(ort, host)
+        yield from ort_problems.msvc_problems(ort, host)
 
 
 class _Chooser:
@@ -139,7 +137,7 @@ class _Chooser:
     def problems(self) -> list[Problem]:
         if not any(need.required for need in self._unmet):
             return []
-        from ortboot._libraries import library_problems
+        from ortboot._libraries import problems as library_problems
 
         unmet = {need: self._flaws[need] for need in self._unmet}
         folders, closed = list(self._folders()), self._search.closed_folders()
@@ -209,8 +207,8 @@ class _Chooser:
         if len({os.path.realpath(place.folder.path) for place in copy.values()}) > 1:
             yield copy
 
-        own = self._ort.rtx_own_runtime
-        if own and need.names == (self._ort.rtx_runtime,):
+        own = self._ort.rtx_bundled_cudart
+        if own and need.names == (self._ort.rtx_cudart,):
             yield {need.front: Place(own, Folder(os.path.dirname(own), "plugin"))}
 
     def _dependencies(self, need: Need, candidate: Candidate) -> list[Need]:

@@ -6,9 +6,9 @@ import os
 from typing import Iterator, Mapping, NamedTuple
 
 from ortboot import _binary
-from ortboot._data import locations
+from ortboot._data import libraries
 from ortboot._system import limits, loader_path, modules
-from ortboot._system.host import Host, absolute, list_folder, numbers, path_entries
+from ortboot._system.host import Host, absolute_path, list_folder, path_entries, version_numbers
 from ortboot._system.ort_install import OrtInstall
 
 GIVEN_SOURCES = ("search_paths", "ORTBOOT_PATH")
@@ -29,7 +29,7 @@ class Search:
         """Every folder worth a look, best first. Lazy, as most searches end among the wheels."""
         seen, last_resort = set(), []
         for folder in self._proposals():
-            path = absolute(folder.path)
+            path = absolute_path(folder.path)
             if (path, folder.loader) in seen or not os.path.isdir(path):
                 continue
             if os.path.isabs(folder.path) and os.path.basename(path) != "stubs":
@@ -46,7 +46,7 @@ class Search:
         """Those that keep this user out of a place where the search would look."""
         closed: dict[str, Folder] = {}
         for folder in self._proposals():
-            path = limits.closed_folder(absolute(folder.path))
+            path = limits.closed_folder(absolute_path(folder.path))
             if path:
                 closed.setdefault(path, folder._replace(path=path))
         return list(closed.values())
@@ -75,8 +75,8 @@ class Search:
             return
         lib = os.path.join(site, "torch", "lib")
         yield Folder(lib, "torch", torch=True)
-        if modules.torch_cuda(site):
-            for path in self._below(site, locations.WHEEL_LAYOUTS):
+        if modules.torch_cuda_major(site):
+            for path in self._below(site, libraries.WHEEL_LAYOUTS):
                 yield Folder(path, "wheel", torch=True)
         for path in _rpath_of(os.path.realpath(os.path.join(lib, "libtorch_cuda.so"))):
             yield Folder(path, "torch", torch=True)
@@ -84,9 +84,9 @@ class Search:
     def _wheels(self) -> Iterator[Folder]:
         sites = [os.path.dirname(self._ort.folder), *self._host.python_path]
         if self._host.prefixes:
-            sites.append(os.path.join(self._host.prefixes[0], locations.SIDE_FOLDER))
+            sites.append(os.path.join(self._host.prefixes[0], libraries.SIDE_FOLDER))
         for site in dict.fromkeys(sites):
-            for path in self._below(site, locations.WHEEL_LAYOUTS):
+            for path in self._below(site, libraries.WHEEL_LAYOUTS):
                 yield Folder(path, "wheel")
 
     def _rpaths(self) -> Iterator[Folder]:
@@ -112,13 +112,16 @@ class Search:
         host = self._host
         own = [path for path in host.prefixes if os.path.isdir(os.path.join(path, "conda-meta"))]
         for prefix in own + path_entries(host.env, "CONDA_PREFIX"):
-            for path in self._below(prefix, locations.CONDA_LAYOUTS):
+            for path in self._below(prefix, libraries.CONDA_LAYOUTS):
                 yield Folder(path, "conda")
 
     def _cuda_variables(self) -> Iterator[Folder]:
         env = self._host.env
         versioned = [name for name in env if name.startswith("CUDA_PATH_V")]
-        for variable in (*locations.ROOT_VARIABLES, *sorted(versioned, key=numbers, reverse=True)):
+        for variable in (
+            *libraries.ROOT_VARIABLES,
+            *sorted(versioned, key=version_numbers, reverse=True),
+        ):
             for root in path_entries(env, variable):
                 yield from self._any_layout(root, variable)
 
@@ -130,21 +133,21 @@ class Search:
         patterns: tuple[str, ...]
         if self._host.system == "windows":
             base = self._host.env.get("PROGRAMFILES", "C:\\Program Files")
-            patterns = locations.PROGRAM_FILES_ROOTS
+            patterns = libraries.PROGRAM_FILES_ROOTS
         else:
-            base, patterns = self._host.root + "/", locations.LINUX_ROOTS
+            base, patterns = self._host.root + "/", libraries.LINUX_ROOTS
         for pattern in patterns:
             for root in self._expand(base, pattern):
-                for path in self._below(root, locations.LAYOUTS):
+                for path in self._below(root, libraries.LAYOUTS):
                     yield Folder(path, "system")
 
     def _any_layout(self, root: str, source: str) -> list[Folder]:
         """For a folder that someone has named, which may be an installation or hold wheels."""
         root = os.path.expanduser(root)  # only a shell would have done it
-        paths = self._below(root, locations.LAYOUTS) + self._below(root, locations.WHEEL_LAYOUTS)
+        paths = self._below(root, libraries.LAYOUTS) + self._below(root, libraries.WHEEL_LAYOUTS)
         parent, name = os.path.split(os.path.normpath(root))
         if name == "nvidia":
-            paths += self._below(parent, locations.WHEEL_LAYOUTS)
+            paths += self._below(parent, libraries.WHEEL_LAYOUTS)
         return [Folder(path, source) for path in paths]
 
     def _below(self, root: str, layouts: Mapping[str, tuple[str, ...]]) -> list[str]:
@@ -156,7 +159,7 @@ class Search:
         if not pattern:
             return [root]
         processor = self._host.processor
-        target = locations.TOOLKIT_TARGETS.get(processor, processor)
+        target = libraries.TOOLKIT_TARGETS.get(processor, processor)
         paths = [root]
         for part in pattern.format(processor=processor, target=target).split("/"):
             if part.endswith("*"):
@@ -170,7 +173,7 @@ def _newest_first(folder: str, prefix: str) -> list[str]:
     names = [name for name in list_folder(folder) if name.startswith(prefix)]
     if not names:  # as a shell leaves it, so that a folder which cannot be listed is noticed
         return [os.path.join(folder, f"{prefix}*")]
-    return [os.path.join(folder, name) for name in sorted(names, key=numbers, reverse=True)]
+    return [os.path.join(folder, name) for name in sorted(names, key=version_numbers, reverse=True)]
 
 
 def _tidy(path: str) -> str:

@@ -8,15 +8,15 @@ import os
 from ortboot._binary import BinaryError, fatbin
 from ortboot._gpu.target import Target
 from ortboot._libraries import compatibility, resolver
-from ortboot._libraries.resolution import Resolution
+from ortboot._libraries.plan import Resolution
 from ortboot._libraries.resolver import WithoutTorch
 
 SAMPLE = 32  # pieces of GPU code; a library repeats its list of GPUs for each source file
 
 
-def giving_way(usual: Resolution, target: Target) -> Resolution:
+def skip_unusable(usual: Resolution, target: Target) -> Resolution:
     """The usual resolution, unless it takes libraries from torch that the target cannot run."""
-    cuda = usual.on_loan_from_torch
+    cuda = usual.borrowed_torch_cuda
     if not cuda:
         return usual
     if cuda > usual.ort.cuda and not target.driver_runs(cuda):
@@ -24,7 +24,7 @@ def giving_way(usual: Resolution, target: Target) -> Resolution:
         # Another wheel may have overwritten torch's cuDNN, and then only cuRAND has changed.
         has_same_cudnn = compatibility.cudnn_kernels(other) == compatibility.cudnn_kernels(usual)
         return other if has_same_cudnn else _noted(other, f"the driver cannot run CUDA {cuda}")
-    for one in target.for_each_gpu():
+    for one in target.split_by_arch():
         if compatibility.cudnn_problems(usual, one):
             other = _with_another_cudnn(usual, f"cannot run on {one.gpu}")
             # With no better copy, the check of the GPU says best what is wrong.
@@ -32,7 +32,7 @@ def giving_way(usual: Resolution, target: Target) -> Resolution:
     return usual
 
 
-def depends_on_the_gpu(usual: Resolution) -> bool:
+def choice_depends_on_gpu(usual: Resolution) -> bool:
     """Whether some GPU would change the choice. It seldom would, and asking the driver is slow."""
     torchs = _sample_of_cudnn(usual)
     served = {code.arch for code in _sample(usual.ort.provider)}

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from ortboot._data.operators import HEAVY
-from ortboot._data.providers import CPU
+from ortboot._data.providers import CPU, HEAVY_OPERATORS
 from ortboot._errors import SlowModelWarning, printable
 from ortboot._ort import session_options, sessions
 from ortboot._ort.model import name_of
@@ -42,7 +41,9 @@ def slow_model_warning(session: Session, model: str | bytes) -> SlowModelWarning
     parts = session.get_provider_graph_assignment_info()
     cpu_parts = [part for part in parts if part.ep_name == CPU]
     on_the_cpu = Counter(node.op_type for part in cpu_parts for node in part.get_nodes())
-    heavy = [f"{name} {count}" for name, count in on_the_cpu.most_common() if name in HEAVY]
+    heavy = [
+        f"{name} {count}" for name, count in on_the_cpu.most_common() if name in HEAVY_OPERATORS
+    ]
     if on_the_cpu and len(cpu_parts) == len(parts):
         finding = "has every node on the CPU, so the GPU does nothing"
     elif heavy:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ortboot._data.providers import CPU, CUDA, NEWEST, SEARCH
+from ortboot._data.providers import CONV_SEARCH_OPTION, CPU, CUDA, NEWEST_KNOWN_RELEASE
 from ortboot._data.releases import FIRST_WITH_CUDNN_PLANS
 from ortboot._ort import session_options
 
@@ -19,7 +19,9 @@ def search(release: tuple[int, ...]) -> str:
     Once ONNX Runtime asks cuDNN for plans, its own default finds none faster, takes several times
     as long, and captures a stream, which can kill a process whose other threads create sessions.
     """
-    return "HEURISTIC" if (release or NEWEST) >= FIRST_WITH_CUDNN_PLANS else "EXHAUSTIVE"
+    return (
+        "HEURISTIC" if (release or NEWEST_KNOWN_RELEASE) >= FIRST_WITH_CUDNN_PLANS else "EXHAUSTIVE"
+    )
 
 
 def added_to(
@@ -27,7 +29,7 @@ def added_to(
 ) -> SessionRequest:
     providers = dict(request.providers)
     if search(release) == "HEURISTIC":
-        providers[CUDA] = {SEARCH: "HEURISTIC", **providers[CUDA]}
+        providers[CUDA] = {CONV_SEARCH_OPTION: "HEURISTIC", **providers[CUDA]}
     # ONNX Runtime adds the CPU anyway, but then warns even of the shape arithmetic that it puts
     # there itself.
     if session_options.config_entry(sess_options, session_options.FORBID_THE_CPU) != "1":

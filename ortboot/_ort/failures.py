@@ -24,10 +24,10 @@ MEANINGS = (
             "_ALLOCATION_FAILED",
             "is smaller than requested",
         ),
-        statuses.MEANINGS[statuses.OUT_OF_MEMORY],
+        statuses.PROBLEMS[statuses.OUT_OF_MEMORY],
     ),
-    (("no kernel image", "_ARCH_MISMATCH"), statuses.MEANINGS[statuses.NO_BINARY_FOR_GPU]),
-    (("Invalid device ID",), statuses.MEANINGS[statuses.INVALID_DEVICE]),
+    (("no kernel image", "_ARCH_MISMATCH"), statuses.PROBLEMS[statuses.NO_BINARY_FOR_GPU]),
+    (("Invalid device ID",), statuses.PROBLEMS[statuses.INVALID_DEVICE]),
     (
         ("_VERSION_MISMATCH",),
         Problem("library-mismatch", "cuDNN has parts of different releases.", culprits=("cudnn",)),
@@ -77,7 +77,7 @@ def text_of(exception: Exception) -> str:
 
 def recognise(said: str) -> Problem | None:
     """What a message from a GPU session shows, if anything. The caller adds it as evidence."""
-    problem = limits.from_words(said) or statuses.MEANINGS.get(_status_in(said))
+    problem = limits.from_message(said) or statuses.PROBLEMS.get(_status_in(said))
     if problem:
         return problem
     for phrases, problem in MEANINGS:
@@ -88,10 +88,10 @@ def recognise(said: str) -> Problem | None:
 
 def recognise_on_cpu(said: str) -> Problem | None:
     if "Failed to allocate memory" in said:
-        return limits.no_memory()
+        return limits.out_of_memory()
     problem = recognise(said)
     is_about_options = problem is not None and problem.code == "bad-option"
-    return problem if is_about_options else limits.from_words(said)
+    return problem if is_about_options else limits.from_message(said)
 
 
 def is_transient(said: str) -> bool:

@@ -6,7 +6,7 @@ import os
 
 from ortboot._errors import Failure, Problem, Run, raised_in
 from ortboot._system import limits
-from ortboot._system.host import absolute
+from ortboot._system.host import absolute_path
 
 LFS_POINTER = b"version https://git-lfs"
 # What a file starts with when a download has gone wrong or the format is another one.
@@ -86,7 +86,7 @@ def problem_of_the_file(model: str | bytes) -> Problem | None:
     except FileNotFoundError:
         if os.path.isabs(model):
             return _problem(model, "does not exist")
-        where = f"is {absolute('.')}" if absolute(".") else "has been deleted"
+        where = f"is {absolute_path('.')}" if absolute_path(".") else "has been deleted"
         return _problem(model, "does not exist", f"The working directory {where}.")
     except (OSError, ValueError) as cause:
         unreadable = _problem(model, f"cannot be read: {getattr(cause, 'strerror', cause)}")

@@ -6,7 +6,14 @@ import operator
 import os
 from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
-from ortboot._data.providers import CUDA, NEWEST, OPTIONS, RENAMED, TENSORRT, VALUE_SINCE
+from ortboot._data.providers import (
+    CUDA,
+    NEWEST_KNOWN_RELEASE,
+    OPTIONS,
+    RENAMED,
+    TENSORRT,
+    VALUE_SINCE,
+)
 from ortboot._errors import bad_option, warn
 from ortboot._gpu import devices
 from ortboot._gpu.devices import Device
@@ -130,7 +137,7 @@ def normalise(
         name = todays_name(key)
         if name in OPTIONS[provider]:
             text = convert(provider, name, value)
-        elif release > NEWEST:
+        elif release > NEWEST_KNOWN_RELEASE:
             name, text = str(key), str(value)
         elif name in OPTIONS[TENSORRT]:
             raise bad_option(f"{key!r} is a TensorRT option; pass tensorrt=True to use it.")
@@ -153,7 +160,7 @@ def for_release(
     provider: str, options: Mapping[str, str], release: tuple[int, ...]
 ) -> dict[str, str]:
     """Spell checked options as one release does, and deal with those it is too old for."""
-    release = release or NEWEST
+    release = release or NEWEST_KNOWN_RELEASE
     result = {}
     for name, value in options.items():
         option = OPTIONS[provider].get(name)

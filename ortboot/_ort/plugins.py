@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Mapping
 
-from ortboot._data.providers import CUDA, READ_BY_THE_PLUGIN
+from ortboot._data.providers import CUDA, PLUGIN_OPTIONS
 from ortboot._data.releases import FIRST_TO_TAKE_THE_PLUGIN_BY_NAME
 from ortboot._errors import Failure, Problem, bad_option, warn
 from ortboot._ort import failures
@@ -82,7 +82,7 @@ def has_callers_providers(sess_options: SessionOptions | None) -> bool:
 
 def warn_of_unread_options(values: Mapping[str, str]) -> None:
     """In place of reading them back, since a plugin echoes whatever it is given."""
-    unread = ", ".join(name for name in values if name not in READ_BY_THE_PLUGIN)
+    unread = ", ".join(name for name in values if name not in PLUGIN_OPTIONS)
     if unread:
         message = f"The CUDA plugin is not known to read {unread}, and may ignore that."
         warn(RuntimeWarning(f"{message} onnxruntime-gpu's own provider confirms its options."))

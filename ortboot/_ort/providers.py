@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from ortboot._data.providers import CUDA
 from ortboot._errors import ORT_CODES, Failure, Problem, log
-from ortboot._libraries.resolution import Resolution
+from ortboot._libraries.plan import Resolution
 from ortboot._ort import plugins
 from ortboot._system import limits, modules
 from ortboot._system.ort_install import OrtInstall
@@ -72,18 +72,18 @@ def _known_cause(loaded: Resolution) -> Problem | None:
     if root_cause.code == "ort-cpu-only":  # which keeps no one from importing it
         return None
     is_about_ort = root_cause.code in ORT_CODES or not loaded.ort.provider
-    return root_cause if is_about_ort or loaded.ort.at_import else None
+    return root_cause if is_about_ort or loaded.ort.linked_by_extension else None
 
 
 def _import_problem(install: OrtInstall, cause: Exception) -> Problem:
     said = f"{type(cause).__name__}: {cause}".rstrip(": ")
-    limit = limits.from_words(said, getattr(cause, "path", None) or install.extension)
+    limit = limits.from_message(said, getattr(cause, "path", None) or install.extension)
     if limit and limits.NO_EXECUTABLE_STACK in said:  # it is the release that does not fit
         return limit._replace(code="ort-incompatible").with_evidence(said)
     if limit:
         return limit.with_evidence(said)
     if isinstance(cause, PermissionError) and cause.filename:
-        return limits.forbidden(cause.filename)
+        return limits.permission_denied(cause.filename)
 
     problem = Problem("ort-incompatible", f"{install} cannot be imported.")
     if "GLIBC" in said:

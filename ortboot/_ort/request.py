@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable, List, Mapping, NamedTuple, Sequence, Tuple
 
-from ortboot._data.providers import CPU, CUDA, OPTIONS, STREAM, TENSORRT
+from ortboot._data.providers import CPU, CUDA, OPTIONS, STREAM_OPTION, TENSORRT
 from ortboot._errors import bad_option
 from ortboot._gpu.devices import Device
 from ortboot._ort import options, streams
@@ -121,7 +121,7 @@ def build(
         else:
             providers[name] = {str(key): str(value) for key, value in given.providers[name]}
     all_items = [item for name in gpu_names for item in items[name]]
-    given_streams = [value for key, value in all_items if options.todays_name(key) == STREAM]
+    given_streams = [value for key, value in all_items if options.todays_name(key) == STREAM_OPTION]
     return SessionRequest(device, providers, tuple(given_streams))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Callable, Mapping, TypeVar
 
-from ortboot._data.providers import CPU, CUDA, ON_THE_GPU, OPTIONS, TENSORRT
+from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS, OPTIONS, TENSORRT
 from ortboot._data.releases import FIRST_TO_WARN_OF_DEVICE_ID
 from ortboot._errors import Failure, Problem, bad_option, log
 from ortboot._ort import failures, options, plugins
@@ -92,7 +92,7 @@ def with_retries(action: Callable[[], T]) -> T:
 
 def require_a_gpu(session: Session, device_id: int | None) -> int:
     """Returns the GPU that the session is on."""
-    provider = next((name for name in session.get_providers() if name in ON_THE_GPU), CUDA)
+    provider = next((name for name in session.get_providers() if name in GPU_PROVIDERS), CUDA)
     return require_provider(session, provider, device_id)
 
 

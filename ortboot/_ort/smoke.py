@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Callable, Mapping
 
-from ortboot._data.providers import CPU, CUDA, SEARCH
+from ortboot._data.providers import CONV_SEARCH_OPTION, CPU, CUDA
 from ortboot._data.releases import FIRST_TO_REFUSE_CPU_NODES
 from ortboot._errors import Failure, Problem, log
 from ortboot._ort import failures, session_options, sessions
@@ -29,7 +29,7 @@ FAILED = Problem("smoke-failed", "The smoke model failed.")
 def run_on_gpu(ort: Ort, device_id: int, conv: bool, like: SessionOptions | None) -> None:
     """`like` is the user's SessionOptions."""
     # The exhaustive search captures a stream, which other threads can trip over.
-    cudnn = {SEARCH: "HEURISTIC"} if conv else {"enable_cudnn": "0"}
+    cudnn = {CONV_SEARCH_OPTION: "HEURISTIC"} if conv else {"enable_cudnn": "0"}
     providers = {CUDA: {"device_id": str(device_id), **cudnn}}
     if release_of(ort.__version__) >= FIRST_TO_REFUSE_CPU_NODES:
         infer = _infer_with_the_cpu_forbidden

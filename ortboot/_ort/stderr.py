@@ -24,7 +24,7 @@ def with_logged_reason(problem: Problem, stderr: str) -> Problem:
     errors = last_lines("\n".join(_errors(stderr)))
     if problem.code != "cpu-fallback" or not errors:
         return problem
-    cause = limits.from_words("\n".join(errors)) or problem
+    cause = limits.from_message("\n".join(errors)) or problem
     return cause.with_evidence(*errors)._replace(referral="")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Mapping
 
-from ortboot._data.providers import CUDA, OPTIONS, STREAM
+from ortboot._data.providers import CUDA, OPTIONS, STREAM_OPTION
 from ortboot._errors import warn
 
 if TYPE_CHECKING:
@@ -31,15 +31,16 @@ def address_of(stream: Any) -> Any:
 def with_the_default_shared(options: Mapping[str, str], release: tuple[int, ...]) -> dict[str, str]:
     """Takes checked options, under today's names."""
     # A session with a stream of its own reports these two zeros, and they may be passed back.
-    if options.get(STREAM) != "0" or options.get("has_user_compute_stream") == "0":
+    if options.get(STREAM_OPTION) != "0" or options.get("has_user_compute_stream") == "0":
         return dict(options)
     obstacle = _why_it_cannot_be_shared(options, release)
     if not obstacle:
-        return {**options, STREAM: CUDA_STREAM_LEGACY}
+        return {**options, STREAM_OPTION: CUDA_STREAM_LEGACY}
     warn(
         RuntimeWarning(
-            f"{STREAM}=0 is the default stream, which cannot be shared, as {obstacle}. The session "
-            "has a stream of its own, so synchronise before it reads your data on the GPU."
+            f"{STREAM_OPTION}=0 is the default stream, which cannot be shared, as {obstacle}. "
+            "The session has a stream of its own, so synchronise before it reads your data on the "
+            "GPU."
         )
     )
     return dict(options)
@@ -52,7 +53,7 @@ def keep_alive(session: Session, streams: tuple[object, ...]) -> None:
 
 
 def _why_it_cannot_be_shared(options: Mapping[str, str], release: tuple[int, ...]) -> str:
-    since = OPTIONS[CUDA][STREAM].since
+    since = OPTIONS[CUDA][STREAM_OPTION].since
     if release and release < (1, since):
         return f"ONNX Runtime takes no stream before 1.{since}"
     if options.get("enable_cuda_graph") == "1" or options.get("trt_cuda_graph_enable") == "True":

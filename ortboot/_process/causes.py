@@ -23,7 +23,7 @@ CUDNN_NOT_OPENED = "dlopen failed for libcudnn"  # from 1.28, which opens it on 
 def in_context(problem: Problem, exam: Examination) -> Problem:
     problem = restart.in_place_of(problem, exam.process, exam.resolution.request)
     if problem.code == "out-of-memory" and "host" not in problem.culprits:
-        return _with_free_memory(problem, exam).with_evidence(*limits.memory_limits())
+        return _with_free_memory(problem, exam).with_evidence(*limits.describe_memory_limits())
     if problem.code in ("smoke-failed", "gpu-unsupported", "driver-too-old"):
         return _forced_ptx(problem) or _cudnn_came_too_late(problem, exam) or problem
     if problem.code == "cpu-fallback":
@@ -70,9 +70,9 @@ def _provider_does_not_fit(exam: Examination) -> Problem | None:
     provider = os.path.realpath(exam.resolution.ort.provider)
     if not os.path.isfile(provider) or provider in exam.process.loader.loaded():
         return None
-    if limits.leave_room_for(os.path.getsize(provider)):
+    if limits.can_allocate(os.path.getsize(provider)):
         return None
-    return limits.not_mapped(provider)
+    return limits.mapping_failed(provider)
 
 
 def _said(problem: Problem) -> str:

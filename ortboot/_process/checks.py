@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Callable, Iterable, NamedTuple
 from ortboot._cuda import liveness
 from ortboot._data.libraries import DRIVER_NAMES
 from ortboot._errors import Problem, log
-from ortboot._gpu.machine import this_python
-from ortboot._gpu.target import Gpu
+from ortboot._gpu.target import Gpu, this_python
 from ortboot._libraries import compatibility
-from ortboot._libraries.resolution import Resolution
+from ortboot._libraries.plan import Resolution
 from ortboot._ort import providers, smoke
 from ortboot._process import head_start, libraries, restart
 from ortboot._process.device import SmokeRun

@@ -182,7 +182,7 @@ def _ends_within(child: subprocess.Popen[bytes], limit: float, tick: Tick | None
 def _death(status: int, doing: str) -> Problem:
     ending = _ending(status)
     was_sent_a_signal = status < 0 and ending not in FAULTS
-    memory_limits = tuple(limits.memory_limits())
+    memory_limits = tuple(limits.describe_memory_limits())
     summary = f"A child process died ({ending}) while {doing}."
     return Problem("crashed", summary, memory_limits, transient=was_sent_a_signal)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ortboot._errors import Problem
 from ortboot._gpu.target import Target
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 
 
 class SmokeRun(NamedTuple):

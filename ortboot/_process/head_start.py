@@ -8,8 +8,8 @@ import time
 
 from ortboot._cuda.primer import Primer, is_worth_priming
 from ortboot._errors import Failure
-from ortboot._gpu.machine import this_python
-from ortboot._libraries.resolution import LibraryRequest, Resolution
+from ortboot._gpu.target import this_python
+from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._ort import providers
 from ortboot._process import libraries
 from ortboot._process.jobs import Job, time_limit
@@ -34,7 +34,7 @@ def start(
         if resolution.problems or is_checked:
             return resolution
         # The driver would take all the addresses that are left, and NumPy's import would exit.
-        if limits.memory_limits():
+        if limits.describe_memory_limits():
             return resolution
 
         driver, driver_job, gpu_is_idle = process.driver, None, False
@@ -55,7 +55,7 @@ def warm_up(process: Process, device_id: int | None) -> None:
     time_limit()  # a bad one is reported now, not by whoever waits for the jobs
     start(process, LibraryRequest(), device_id, numpy_is_next=False)
     # Whoever creates a session from now on must find every library, not half of them.
-    if "onnxruntime" in sys.modules or limits.memory_limits():
+    if "onnxruntime" in sys.modules or limits.describe_memory_limits():
         libraries.preload(process, LibraryRequest(), despite_problems=True)
     elif not any(isinstance(finder, _ImportGate) for finder in sys.meta_path):
         sys.meta_path.insert(0, _ImportGate(process))
@@ -65,7 +65,7 @@ def load_beside_numpy(process: Process, request: LibraryRequest) -> None:
     """For a caller that is about to import ONNX Runtime, but must leave the GPU alone."""
     with process.lock:
         resolution = libraries.loaded_or_resolved(process, request)
-        if resolution.problems or request in process.loaded or limits.memory_limits():
+        if resolution.problems or request in process.loaded or limits.describe_memory_limits():
             return
         libraries.load_in_background(process, resolution, _let_numpy_go_first)
     providers.import_numpy()

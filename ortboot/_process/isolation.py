@@ -9,7 +9,7 @@ from ortboot._cuda import liveness
 from ortboot._data.libraries import family_of
 from ortboot._data.statuses import DEVICE_UNAVAILABLE
 from ortboot._errors import Failure, Problem, log
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._ort import smoke
 from ortboot._ort.stderr import with_logged_reason
 from ortboot._process import child, choice, libraries, restart, sessions, state
@@ -40,7 +40,7 @@ def require_available(process: Process, device_id: int) -> None:
     with device.asking:
         if device.has_passed(conv=True, here=False):
             return
-        packages = undisturbed(process, lambda: modules.package_records(process.host()))
+        packages = undisturbed(process, lambda: modules.metadata_folders(process.host()))
         if device.refusal and device.refusal.packages == packages:
             raise Failure(device.refusal.problem)
         # This is not remembered, as a preload with search_paths may yet cure it.

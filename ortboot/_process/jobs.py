@@ -49,7 +49,7 @@ class Job(Generic[T]):
     def start(self) -> Job[T]:
         """Where there can be no thread, the work is done at once."""
         # Thread.start waits for ever if the new thread has no memory for its first frame.
-        if not limits.leave_room_for(ROOM_FOR_A_THREAD):
+        if not limits.can_allocate(ROOM_FOR_A_THREAD):
             self.run()
             return self
         try:

@@ -8,7 +8,7 @@ from typing import Callable
 from ortboot._cuda import loading
 from ortboot._errors import log, waiver_note, warn
 from ortboot._libraries import resolver
-from ortboot._libraries.resolution import LibraryRequest, Resolution
+from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._process.interrupts import undisturbed
 from ortboot._process.jobs import Job
 from ortboot._process.state import Process
@@ -27,7 +27,7 @@ def resolve(process: Process, request: LibraryRequest) -> Resolution:
 
 def for_this_machine(process: Process, request: LibraryRequest, host: Host) -> Resolution:
     usual = resolver.resolve(request, host, ort_install.installed(host))
-    if not usual.on_loan_from_torch:
+    if not usual.borrowed_torch_cuda:
         return usual
     from ortboot._process import survey
 
@@ -39,7 +39,7 @@ def loaded_or_resolved(process: Process, request: LibraryRequest) -> Resolution:
         _adopt_background_load(process)
         loaded = process.loaded.get(request)
         # A fix may have replaced ONNX Runtime. A process that works is left to work.
-        is_outdated = loaded and ort_install.stamp_of(loaded.ort.provider) != loaded.ort.stamp
+        is_outdated = loaded and ort_install.file_stamp(loaded.ort.provider) != loaded.ort.stamp
         if is_outdated and not process.has_checked(request):
             del process.loaded[request]
         return process.loaded.get(request) or resolve(process, request)
@@ -48,7 +48,7 @@ def loaded_or_resolved(process: Process, request: LibraryRequest) -> Resolution:
 def preload(process: Process, request: LibraryRequest, *, despite_problems: bool) -> Resolution:
     with process.lock:
         resolution = loaded_or_resolved(process, request)
-        if resolution.obstacles and not despite_problems:
+        if resolution.blocking_problems and not despite_problems:
             return resolution  # a load cannot be undone, so this leaves room for a second try
         return load(process, resolution)
 
@@ -70,7 +70,7 @@ def load_for_import(process: Process, request: LibraryRequest) -> Resolution:
     """Only what the extension module links, as that of 1.27 does the CUDA runtime."""
     with process.lock:
         resolution = loaded_or_resolved(process, request)
-        names = set(resolution.ort.at_import)
+        names = set(resolution.ort.linked_by_extension)
         for file in reversed(resolution.files):  # each comes before those that it links
             if file.name in names:
                 names.update(file.needed)

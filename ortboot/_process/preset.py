@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ortboot._data.providers import CPU, CUDA, ON_THE_GPU
+from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS
 from ortboot._errors import Failure, Problem
 from ortboot._ort import sessions as ort_sessions
 from ortboot._process import choice, sessions
@@ -16,7 +16,7 @@ from ortboot._process.interrupts import undisturbed
 
 if TYPE_CHECKING:
     from ortboot._gpu.devices import Device
-    from ortboot._libraries.resolution import LibraryRequest
+    from ortboot._libraries.plan import LibraryRequest
     from ortboot._ort.protocols import Session, SessionOptions
     from ortboot._process.state import Process
 
@@ -48,7 +48,7 @@ def session(
     if active[0] == CPU:
         check_cuda(number or 0)  # which finds the cause, if CUDA was among them and was dropped
         raise Failure(ONLY_THE_CPU)
-    if any(name in ON_THE_GPU for name in active):
+    if any(name in GPU_PROVIDERS for name in active):
         number = ort_sessions.require_a_gpu(made, number)
         if CUDA in active:
             check_cuda(number)

@@ -13,7 +13,7 @@ from ortboot._system import modules, ort_install
 from ortboot._system.ort_install import BUILD_INFO, OrtInstall
 
 if TYPE_CHECKING:
-    from ortboot._libraries.resolution import LibraryRequest
+    from ortboot._libraries.plan import LibraryRequest
     from ortboot._process.state import Process
 
 # What old code in the process can cause. A prediction of the last two is made from the new files.

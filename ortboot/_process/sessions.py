@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Callable, Iterable, NoReturn, TypeVar
 
 from ortboot._data.providers import CPU
 from ortboot._errors import Failure, Problem, is_waived, log, waiver_note, warn
-from ortboot._libraries.resolution import LibraryRequest, Resolution
+from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._ort import assignment, blame, failures, providers, streams
 from ortboot._ort import sessions as ort_sessions
 from ortboot._process import causes, checks, choice, head_start, libraries

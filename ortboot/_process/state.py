@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ortboot._cuda.driver import Driver
     from ortboot._cuda.primer import Primer
     from ortboot._gpu.target import DriverInfo
-    from ortboot._libraries.resolution import LibraryRequest, Resolution
+    from ortboot._libraries.plan import LibraryRequest, Resolution
     from ortboot._process.device import Device
     from ortboot._process.patching import PatchSettings, Replacement
     from ortboot._process.survey import Answer
@@ -130,7 +130,7 @@ class Process:
         """Slow to read, so that is done again only once something has been installed."""
         from ortboot._system.packages import read_packages
 
-        records = modules.package_records(host)
+        records = modules.metadata_folders(host)
         if self._packages is None or self._packages[0] != records:
             self._packages = records, read_packages(host)
         return self._packages[1]

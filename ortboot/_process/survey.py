@@ -6,10 +6,10 @@ import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from ortboot._errors import Failure
-from ortboot._gpu.machine import driver_by_its_files, this_machine, this_python
-from ortboot._gpu.target import DriverInfo, Gpu, Target
+from ortboot._gpu.machine import driver_from_files, this_machine
+from ortboot._gpu.target import DriverInfo, Gpu, Target, this_python
 from ortboot._libraries import torch_libraries
-from ortboot._libraries.resolution import Resolution
+from ortboot._libraries.plan import Resolution
 from ortboot._process import state
 from ortboot._system import loader_path
 
@@ -40,11 +40,13 @@ def whole(process: state.Process) -> Target:
 def with_torch_giving_way(process: state.Process, usual: Resolution) -> Resolution:
     """Every start-up beside torch comes here, so the machine is asked no more than is needed."""
     target = this_python(usual.host)
-    if usual.on_loan_from_torch > usual.ort.cuda:
+    if usual.borrowed_torch_cuda > usual.ort.cuda:
         target = target._replace(driver=_driver_alone(process))
-    if target.driver_runs(usual.on_loan_from_torch) and torch_libraries.depends_on_the_gpu(usual):
+    if target.driver_runs(usual.borrowed_torch_cuda) and torch_libraries.choice_depends_on_gpu(
+        usual
+    ):
         target = whole(process)
-    return torch_libraries.giving_way(usual, target)
+    return torch_libraries.skip_unusable(usual, target)
 
 
 def _driver_alone(process: state.Process) -> DriverInfo | None:
@@ -53,7 +55,7 @@ def _driver_alone(process: state.Process) -> DriverInfo | None:
     if not path:
         return None
     try:
-        return driver_by_its_files(path, host) or process.open_driver()  # WSL's has no number
+        return driver_from_files(path, host) or process.open_driver()  # WSL's has no number
     except Failure:
         return None  # the driver's own check will say so
 

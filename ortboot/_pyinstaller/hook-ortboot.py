@@ -8,7 +8,7 @@ import sys
 from PyInstaller.utils.hooks import collect_dynamic_libs
 
 import ortboot
-from ortboot._data.libraries import FOUND_BESIDE, stem_of
+from ortboot._data.libraries import FOUND_THROUGH_RUNPATH, stem_of
 from ortboot._data.releases import CUDA_PLUGIN
 from ortboot._system.modules import locate
 
@@ -36,6 +36,6 @@ for library in plan.libraries:
     place = os.path.relpath(folder, max(sites, key=len)) if sites else "."
     place = place if place.startswith(("nvidia", "torch", "tensorrt")) else "."
     binaries.append((glob.escape(library.path), place))
-    if stem_of(library.name) in FOUND_BESIDE:
-        pattern = os.path.join(glob.escape(folder), FOUND_BESIDE[stem_of(library.name)])
+    if stem_of(library.name) in FOUND_THROUGH_RUNPATH:
+        pattern = os.path.join(glob.escape(folder), FOUND_THROUGH_RUNPATH[stem_of(library.name)])
         binaries += [(glob.escape(path), place) for path in glob.glob(pattern)]

@@ -15,7 +15,7 @@ from typing import Any, Literal, Mapping, NamedTuple
 from ortboot._api.explain import ExplainFailures
 from ortboot._api.preload import resolve
 from ortboot._errors import warn
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._process import libraries, state
 
 # Each Python reads these with its own release of ortboot, so their forms must not change.

@@ -10,7 +10,7 @@ from ortboot._binary import SHORTAGES
 
 # Stands in front of every fixed system path. Tests point it at a made-up tree.
 ROOT = ""
-LARGEST_FILE = 4 * 2**20
+MAX_FILE_BYTES = 4 * 2**20
 
 
 class Host(NamedTuple):
@@ -63,7 +63,7 @@ def current_host(loaded: tuple[str, ...]) -> Host:
     else:
         system = sys.platform
         processor = os.uname().machine
-    python_path = [absolute(entry) for entry in sys.path if isinstance(entry, str)]
+    python_path = [absolute_path(entry) for entry in sys.path if isinstance(entry, str)]
     return Host(
         system=system,
         processor=processor,
@@ -94,7 +94,7 @@ def path_entries(env: Mapping[str, str], variable: str) -> list[str]:
     return value.split(os.pathsep) if value else []
 
 
-def absolute(path: str) -> str:
+def absolute_path(path: str) -> str:
     """Or "" for a relative path, when the working directory has been deleted."""
     try:
         return os.path.abspath(path)
@@ -107,8 +107,8 @@ def read_bytes(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
             # Given a size, read takes that much memory, and /proc/sys refuses so large a buffer.
-            is_large = os.fstat(file.fileno()).st_size > LARGEST_FILE
-            return file.read(LARGEST_FILE) if is_large else file.read()
+            is_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
+            return file.read(MAX_FILE_BYTES) if is_large else file.read()
     except OSError as cause:
         if cause.errno in SHORTAGES:
             raise
@@ -129,7 +129,7 @@ def list_folder(path: str) -> tuple[str, ...]:
         return ()
 
 
-def numbers(text: str) -> tuple[int, ...]:
+def version_numbers(text: str) -> tuple[int, ...]:
     """Every number in a text, for comparing versions: "v12.4" gives (12, 4)."""
     digits_only = "".join(character if character in "0123456789" else " " for character in text)
     return tuple(int(word) for word in digits_only.split())

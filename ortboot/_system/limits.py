@@ -35,34 +35,34 @@ REMOUNT = "Mount it without noexec, or move the environment to another file syst
 
 def from_exception(exception: BaseException | None) -> Problem | None:
     if isinstance(exception, MemoryError):
-        return no_memory()
+        return out_of_memory()
     if not isinstance(exception, OSError):
         return None
     if exception.errno in (errno.EMFILE, errno.ENFILE):
-        return no_descriptor()
-    return no_memory() if exception.errno == errno.ENOMEM else None
+        return out_of_descriptors()
+    return out_of_memory() if exception.errno == errno.ENOMEM else None
 
 
-def from_words(said: str, path: str = "") -> Problem | None:
+def from_message(said: str, path: str = "") -> Problem | None:
     """The limit behind a message, if one is. `path` is the library that was being loaded."""
     if any(phrase in said for phrase in NO_DESCRIPTOR):
-        return no_descriptor()
+        return out_of_descriptors()
     if NO_EXECUTABLE_STACK in said:
         return _no_executable_stack(path or "A library")
     if NO_STATIC_TLS in said:
         summary = f"The process has no thread-local storage left for {path or 'a library'}."
         return _limit(summary, "Load it first, by naming it in LD_PRELOAD.")
     if any(phrase in said for phrase in NOT_MAPPED):
-        return not_mapped(path)
+        return mapping_failed(path)
     if any(phrase in said for phrase in NO_THREAD):
         remedy = "Raise `ulimit -u` or the container's pids limit, or lower intra_op_num_threads."
-        return _limit("The process may start no more threads.", *memory_limits(), remedy)
+        return _limit("The process may start no more threads.", *describe_memory_limits(), remedy)
     if any(phrase in said for phrase in NO_MEMORY):
-        return no_memory()
+        return out_of_memory()
     return None
 
 
-def no_descriptor() -> Problem:
+def out_of_descriptors() -> Problem:
     summary = "The process has too few free file descriptors."
     if sys.platform == "win32":
         return _limit(summary, "Close some files.")
@@ -79,7 +79,7 @@ def free_descriptors() -> int | None:
         return 0
 
 
-def no_memory() -> Problem:
+def out_of_memory() -> Problem:
     return memory_limit_reached() or Problem(
         "out-of-memory",
         "The machine is out of main memory, not the GPU's.",
@@ -91,14 +91,14 @@ def no_memory() -> Problem:
 
 def memory_limit_reached() -> Problem | None:
     """For after a failure to get memory. None if there is no limit to blame."""
-    limits = memory_limits()
+    limits = describe_memory_limits()
     if not limits:
         return None
     remedy = "Lift that limit: CUDA reserves many GiB of addresses that it never uses."
     return _limit("The process has reached its limit on memory.", *limits, remedy)
 
 
-def memory_limits() -> list[str]:
+def describe_memory_limits() -> list[str]:
     """A sentence for each that is set."""
     sentences: list[str] = []
     if sys.platform == "linux":
@@ -109,8 +109,8 @@ def memory_limits() -> list[str]:
     return sentences
 
 
-def leave_room_for(size: int) -> bool:
-    if not memory_limits():
+def can_allocate(size: int) -> bool:
+    if not describe_memory_limits():
         return True
     try:
         bytes(size)  # addresses only: its pages are never touched
@@ -119,7 +119,7 @@ def leave_room_for(size: int) -> bool:
     return True
 
 
-def not_mapped(path: str) -> Problem:
+def mapping_failed(path: str) -> Problem:
     if is_noexec(path):
         return _limit(f"{path} is on a file system that is mounted noexec.", REMOUNT)
     return memory_limit_reached() or _limit(
@@ -137,7 +137,7 @@ def is_noexec(path: str) -> bool:
         return False
 
 
-def forbidden(path: str) -> Problem:
+def permission_denied(path: str) -> Problem:
     return _limit(f"This user may not read {path}.", GRANT_ACCESS)
 
 

@@ -7,12 +7,13 @@ Windows: https://learn.microsoft.com/en-us/windows/win32/dlls/dynamic-link-libra
 from __future__ import annotations
 
 import os
+import struct
 from typing import Iterator
 
 from ortboot import _binary
-from ortboot._data import libraries, locations
-from ortboot._system import ld_cache
-from ortboot._system.host import Host, absolute, numbers, path_entries, read_bytes
+from ortboot._data import libraries
+from ortboot._data.libraries import HWCAPS
+from ortboot._system.host import Host, absolute_path, path_entries, read_bytes, version_numbers
 
 
 def loader_folders(host: Host) -> Iterator[tuple[str, str]]:
@@ -25,19 +26,19 @@ def loader_folders(host: Host) -> Iterator[tuple[str, str]]:
         return
     for path in library_path(host):
         yield from ((folder, "LD_LIBRARY_PATH") for folder in with_hwcaps(path, host))
-    for path in ld_cache.folders(read_bytes(host.root + "/etc/ld.so.cache")):
+    for path in cache_folders(read_bytes(host.root + "/etc/ld.so.cache")):
         yield from ((folder, "ld.so.cache") for folder in with_hwcaps(host.root + path, host))
-    for pattern in locations.LINUX_LOADER_FOLDERS:
+    for pattern in libraries.LINUX_LOADER_FOLDERS:
         path = host.root + pattern.format(processor=host.processor)
         yield from ((folder, "system") for folder in with_hwcaps(path, host))
 
 
 def with_hwcaps(folder: str, host: Host) -> list[str]:
     """A folder, after those below it that have builds for this processor's newer instructions."""
-    folders, hwcaps = [folder], os.path.join(folder, locations.HWCAPS)
+    folders, hwcaps = [folder], os.path.join(folder, libraries.HWCAPS)
     if os.path.isdir(hwcaps):
         flags = set(host.read("/proc/cpuinfo").split())
-        for level, needed in locations.HWCAPS_LEVELS.items():
+        for level, needed in libraries.HWCAPS_LEVELS.items():
             if not flags.issuperset(needed.split()):
                 break
             folders.insert(0, os.path.join(hwcaps, level))
@@ -67,9 +68,9 @@ def driver_file(host: Host) -> str:
         if libraries.stem_of(os.path.basename(path).lower()) in libraries.DRIVER_STEMS:
             return path
     folders = [folder for folder, _ in loader_folders(host)]
-    folders += [host.root + folder for folder in locations.DRIVER_FOLDERS]
+    folders += [host.root + folder for folder in libraries.DRIVER_FOLDERS]
     for folder in dict.fromkeys(folders):
-        path = absolute(os.path.join(folder, libraries.DRIVER_NAMES.get(host.system, "")))
+        path = absolute_path(os.path.join(folder, libraries.DRIVER_NAMES.get(host.system, "")))
         if os.path.isfile(path) and not _is_for_another_processor(path, host):
             return path
     return ""
@@ -77,14 +78,14 @@ def driver_file(host: Host) -> str:
 
 def driver_release(path: str) -> str | None:
     """On Linux, libcuda.so.1 is a link to a file such as libcuda.so.580.95.05."""
-    version = libraries.split(os.path.basename(os.path.realpath(path))).version
-    return version if len(numbers(version)) > 1 else None
+    version = libraries.parse_name(os.path.basename(os.path.realpath(path))).version
+    return version if len(version_numbers(version)) > 1 else None
 
 
 def _expand(entry: str, owner: str, processor: str) -> list[str]:
     """Fill in the loader's tokens. `owner` is the file whose folder $ORIGIN stands for."""
     entry = entry.replace("${ORIGIN}", "$ORIGIN").replace("${LIB}", "$LIB")
-    libs = [lib.format(processor=processor) for lib in locations.LIB_TOKEN]
+    libs = [lib.format(processor=processor) for lib in libraries.LIB_TOKEN]
     entries = dict.fromkeys(entry.replace("$LIB", lib) for lib in libs)
     return [entry.replace("$ORIGIN", os.path.dirname(owner)) for entry in entries]
 
@@ -95,3 +96,45 @@ def _is_for_another_processor(path: str, host: Host) -> bool:
         return _binary.read(path).processor != host.processor
     except _binary.BinaryError as cause:
         return isinstance(cause, _binary.WrongProcessor)
+
+
+MAGIC = b"glibc-ld.so.cache1.1"  # before glibc 2.32, a table in an older format comes first
+HEADER = "=20xI24x"  # the number of entries
+ENTRY = "=4xII12x"  # where the name and the path lie, counted from the header
+OUR_PREFIXES = (b"libcu", b"libnv", b"libnccl")
+
+
+def cache_folders(cache: bytes) -> list[str]:
+    """The cache orders only the copies of each name. This order agrees with all of those."""
+    by_name: dict[str, list[str]] = {}
+    for path in _our_paths(cache):
+        folder, name = os.path.split(path)
+        if os.path.basename(os.path.dirname(folder)) == HWCAPS:
+            # Whether the processor can run that copy is judged as for any other folder.
+            folder = os.path.dirname(os.path.dirname(folder))
+        if folder not in by_name.setdefault(name, []):
+            by_name[name].append(folder)
+
+    ordered, queues = [], list(by_name.values())
+    while queues:
+        behind_another = {folder for queue in queues for folder in queue[1:]}
+        first = next((queue[0] for queue in queues if queue[0] not in behind_another), queues[0][0])
+        ordered.append(first)
+        queues = [[folder for folder in queue if folder != first] for queue in queues]
+        queues = [queue for queue in queues if queue]
+    return ordered
+
+
+def _our_paths(cache: bytes) -> Iterator[str]:
+    """None for a damaged cache, which the loader ignores too."""
+    _, magic, rest = cache.partition(MAGIC)
+    cache, header_size = magic + rest, struct.calcsize(HEADER)
+    if len(cache) < header_size:
+        return
+    (count,) = struct.unpack_from(HEADER, cache)
+    end = header_size + count * struct.calcsize(ENTRY)
+    if end > len(cache):
+        return
+    for name_at, path_at in struct.iter_unpack(ENTRY, cache[header_size:end]):
+        if cache.startswith(OUR_PREFIXES, name_at):
+            yield os.fsdecode(cache[path_at : cache.find(b"\0", path_at)])

@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any, Mapping
 
-from ortboot._system.host import Host, list_folder, numbers, read_text
+from ortboot._system.host import Host, list_folder, read_text, version_numbers
 
 
 def attributes(package: str) -> Mapping[str, Any]:
@@ -36,7 +36,7 @@ def locate(package: str) -> str:
     return ""
 
 
-def version_of(package: str) -> str:
+def current_version(package: str) -> str:
     """That of the imported module if there is one, or else that of the files."""
     return imported_version(package) or version_on_disk(package)
 
@@ -65,7 +65,7 @@ def first_string(line: str) -> str:
     return rest.partition('"')[0]
 
 
-def package_records(host: Host) -> tuple[str, ...]:
+def metadata_folders(host: Host) -> tuple[str, ...]:
     """The names of the installed packages' records: a quick way to see that they have changed."""
     return tuple(
         os.path.join(site, name)
@@ -83,7 +83,7 @@ def torch_site(host: Host) -> str:
     return ""
 
 
-def torch_cuda(site: str) -> int:
+def torch_cuda_major(site: str) -> int:
     """The CUDA major of the torch in `site`, or 0 for a CPU build."""
-    version = numbers(assigned_string(os.path.join(site, "torch", "version.py"), "cuda"))
+    version = version_numbers(assigned_string(os.path.join(site, "torch", "version.py"), "cuda"))
     return version[0] if version else 0

@@ -16,7 +16,7 @@ from ortboot._data.releases import (
     RTX_PLUGIN,
 )
 from ortboot._system import loader_path, modules
-from ortboot._system.host import Host, absolute, list_folder, numbers, read_text
+from ortboot._system.host import Host, absolute_path, list_folder, read_text, version_numbers
 
 VERSIONED_LIBRARY = "libonnxruntime.so."
 BUILD_INFO = "build_and_package_info.py"
@@ -28,23 +28,23 @@ class OrtInstall(NamedTuple):
     files: tuple[str, ...] = ()  # the names in `capi`
     extension: str = ""  # the path of the extension module
     damage: str = ""  # why the provider or the extension module cannot be read
-    forbidden: str = ""  # the one of those two that this user may not read
+    unreadable_file: str = ""  # the one of those two that this user may not read
 
     cuda: int = 0  # the CUDA major it was built for; 0 if there is no CUDA provider to read
     provider: str = ""  # the file that holds the GPU code
     stamp: tuple[int, ...] = ()  # of that file, so as to notice when it is reinstalled
     linked: tuple[str, ...] = ()  # NVIDIA libraries without which the provider cannot load
     tensorrt: tuple[str, ...] = ()  # the same for the TensorRT provider
-    at_import: tuple[str, ...] = ()  # those that the extension module itself links
-    by_name: tuple[str, ...] = ()  # those that ORT 1.11 to 1.15 open globally on import
+    linked_by_extension: tuple[str, ...] = ()  # those that the extension module itself links
+    opened_on_import: tuple[str, ...] = ()  # those that ORT 1.11 to 1.15 open globally on import
     rpath: tuple[str, ...] = ()
 
     numpy: str = ""  # NumPy's version, looked up only for a release that predates NumPy 2
     numpy_on_disk: str = ""  # differs from that if NumPy has been replaced since its import
 
     cuda_plugin: str = ""  # its file, if it is installed beside a build without CUDA
-    rtx_runtime: str = ""  # the name of the CUDA runtime that the TensorRT RTX plugin links
-    rtx_own_runtime: str = ""  # the path of its own copy, which the loader does not find
+    rtx_cudart: str = ""  # the name of the CUDA runtime that the TensorRT RTX plugin links
+    rtx_bundled_cudart: str = ""  # the path of its own copy, which the loader does not find
 
     @property
     def capi(self) -> str:
@@ -71,7 +71,7 @@ class _Unusable(Exception):
 
 def release_of(version: str) -> tuple[int, ...]:
     """The major and the minor, or () for a version that is unknown."""
-    return numbers(version)[:2]
+    return version_numbers(version)[:2]
 
 
 def predates_numpy_2(version: str) -> bool:
@@ -91,10 +91,10 @@ def installed(host: Host) -> OrtInstall:
     folder = modules.locate("onnxruntime")
     if not folder:
         return OrtInstall()
-    ort = read(host, absolute(folder))
+    ort = read(host, absolute_path(folder))
     if ort.predates_numpy_2:
         on_disk = modules.version_on_disk("numpy")
-        ort = ort._replace(numpy=modules.version_of("numpy"), numpy_on_disk=on_disk)
+        ort = ort._replace(numpy=modules.current_version("numpy"), numpy_on_disk=on_disk)
     return ort
 
 
@@ -109,11 +109,11 @@ def read(host: Host, folder: str) -> OrtInstall:
         return ort if ort.provider else _with_cuda_plugin(ort, host)
     except _Unusable as unusable:
         if isinstance(unusable.__cause__, _binary.Forbidden):
-            return ort._replace(forbidden=unusable.path)
+            return ort._replace(unreadable_file=unusable.path)
         return ort._replace(damage=f"{unusable.path} {unusable.__cause__}.")
 
 
-def stamp_of(path: str) -> tuple[int, ...]:
+def file_stamp(path: str) -> tuple[int, ...]:
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -149,27 +149,29 @@ def _extension(capi: str, files: tuple[str, ...]) -> str:
 def _with_providers(ort: OrtInstall, file_pattern: str) -> OrtInstall:
     provider = os.path.join(ort.capi, file_pattern.format("cuda"))
     linked, provider_rpath = _links(provider)
-    at_import, extension_rpath = _links(ort.extension)
+    linked_by_extension, extension_rpath = _links(ort.extension)
     if not os.path.exists(provider):
-        provider = ort.extension if at_import else ""  # 1.6 and 1.7 have CUDA in the extension
+        provider = (
+            ort.extension if linked_by_extension else ""
+        )  # 1.6 and 1.7 have CUDA in the extension
     try:
         tensorrt_provider = os.path.join(ort.capi, file_pattern.format("tensorrt"))
         tensorrt, tensorrt_rpath = _links(tensorrt_provider)
     except _Unusable:
         tensorrt, tensorrt_rpath = (), ()  # only a reason to refuse those who ask for TensorRT
 
-    by_name = _opened_by_name(ort)
-    every = dict.fromkeys(linked + at_import + by_name)
+    opened_on_import = _opened_by_name(ort)
+    every = dict.fromkeys(linked + linked_by_extension + opened_on_import)
     linked = tuple(name for name in every if family_of(name) != "tensorrt")
     tensorrt += tuple(name for name in every if family_of(name) == "tensorrt")
     return ort._replace(
         cuda=_cuda_major(ort, linked) if provider else 0,
         provider=provider,
-        stamp=stamp_of(provider),
+        stamp=file_stamp(provider),
         linked=linked,
         tensorrt=tensorrt,
-        at_import=at_import,
-        by_name=by_name,
+        linked_by_extension=linked_by_extension,
+        opened_on_import=opened_on_import,
         rpath=provider_rpath + extension_rpath + tensorrt_rpath,
     )
 
@@ -179,15 +181,15 @@ def _with_cuda_plugin(ort: OrtInstall, host: Host) -> OrtInstall:
     # The program may have registered a copy from anywhere.
     paths = [path for path in host.loaded if os.path.basename(path) == name]
     paths = [path for path in paths if os.path.dirname(path) != os.path.realpath(ort.capi)]
-    path = os.path.join(absolute(module), name) if module else next(iter(paths), "")
-    is_too_old = bool(ort.version) and numbers(ort.version) < FIRST_FOR_THE_CUDA_PLUGIN
+    path = os.path.join(absolute_path(module), name) if module else next(iter(paths), "")
+    is_too_old = bool(ort.version) and version_numbers(ort.version) < FIRST_FOR_THE_CUDA_PLUGIN
     if is_too_old or not os.path.lexists(path):
         return ort._replace(cuda_plugin=path)
     linked, rpath = _links(path)
     return ort._replace(
         cuda=_cuda_major(ort, linked),
         provider=path,
-        stamp=stamp_of(path),
+        stamp=file_stamp(path),
         linked=linked,
         rpath=rpath,
         cuda_plugin=path,
@@ -198,7 +200,7 @@ def _with_rtx_plugin(ort: OrtInstall, host: Host) -> OrtInstall:
     folder = modules.locate(RTX_PLUGIN)
     if not folder:
         return ort
-    folder, file = absolute(folder), PROVIDER_FILES[host.system].format("nv_tensorrt_rtx")
+    folder, file = absolute_path(folder), PROVIDER_FILES[host.system].format("nv_tensorrt_rtx")
     try:
         linked, _ = _links(os.path.join(folder, file))
     except _Unusable:
@@ -206,7 +208,7 @@ def _with_rtx_plugin(ort: OrtInstall, host: Host) -> OrtInstall:
     name = next((name for name in linked if family_of(name) == "cudart"), "")
     copies = [copy for copy in list_folder(folder) if name and copy.startswith(name)]
     own = os.path.join(folder, copies[0]) if copies else ""
-    return ort._replace(rtx_runtime=name, rtx_own_runtime=own)
+    return ort._replace(rtx_cudart=name, rtx_bundled_cudart=own)
 
 
 def _links(path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -234,5 +236,7 @@ def _cuda_major(ort: OrtInstall, linked: tuple[str, ...]) -> int:
     for name in linked:
         if family_of(name) in ("cudart", "cublas"):
             return major_of(name)
-    declared = numbers(modules.assigned_string(os.path.join(ort.capi, BUILD_INFO), "cuda_version"))
+    declared = version_numbers(
+        modules.assigned_string(os.path.join(ort.capi, BUILD_INFO), "cuda_version")
+    )
     return declared[0] if declared else 0

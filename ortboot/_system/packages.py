@@ -63,7 +63,7 @@ def read_packages(host: Host) -> dict[str, Package]:
     return packages
 
 
-def users_of(
+def dependents_of(
     name: str, packages: Mapping[str, Package], declared: Iterable[Requirement]
 ) -> dict[str, Requirement]:
     """The packages that require one, and how. `declared` may ask for extras of theirs that do."""

@@ -19,13 +19,13 @@ PLAIN_ON_WINDOWS = re.compile(r"[A-Za-z0-9_./:=+\\-]+")
 POWERSHELL_QUOTES = re.compile("['\u2018\u2019\u201a\u201b]")
 
 
-def shell_of(host: Host) -> Shell:
+def detect_shell(host: Host) -> Shell:
     if host.system != "windows" or "MSYSTEM" in host.env:
         return "posix"
     return "cmd" if "PROMPT" in host.env else "powershell"  # only cmd.exe exports its prompt
 
 
-def command(step: Run | SetVariable, shell: Shell) -> str:
+def format_command(step: Run | SetVariable, shell: Shell) -> str:
     if isinstance(step, SetVariable):
         return _assignment(step, shell)
     if shell == "posix":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortboot._data.providers import CPU, SEARCH
+from ortboot._data.providers import CONV_SEARCH_OPTION, CPU
 from ortboot._tune import results
 from ortboot._tune.candidates import ON_THE_CPU, Candidate
 from ortboot._tune.course import Task, Tuning
@@ -73,7 +73,7 @@ def notes(tuning: Tuning) -> list[str]:
     has_both = results.on_the_cpu(tuning.results).figure(other) is not None
     if has_both and results.best(tuning.results, other).candidate != best.candidate:
         sentences.append(f"{IF_IT_IS_OTHERWISE[other]}, {_finding(tuning, other)}")
-    search = (best.candidate.options or {}).get(SEARCH)
+    search = (best.candidate.options or {}).get(CONV_SEARCH_OPTION)
     if search in DRAWBACKS:
         sentences.append(DRAWBACKS[search])
     random = len(workload.expected[0]) - len(workload.compared)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple
 
-from ortboot._data.providers import CUDA, SEARCH
+from ortboot._data.providers import CONV_SEARCH_OPTION, CUDA
 from ortboot._doctor.placement import Placement, convolves_on_the_gpu
 from ortboot._ort import defaults, options
 
@@ -23,9 +23,11 @@ class Candidate(NamedTuple):
 ON_THE_CPU = Candidate("CPU", None)
 AS_IT_COMES = Candidate("GPU", {})
 SEARCHES = {
-    "HEURISTIC": Candidate("GPU, heuristic search", {SEARCH: "HEURISTIC"}),
-    "EXHAUSTIVE": Candidate("GPU, exhaustive search", {SEARCH: "EXHAUSTIVE"}),
-    "DEFAULT": Candidate("GPU, no search", {SEARCH: "DEFAULT"}),  # cuDNN's fallback kernels
+    "HEURISTIC": Candidate("GPU, heuristic search", {CONV_SEARCH_OPTION: "HEURISTIC"}),
+    "EXHAUSTIVE": Candidate("GPU, exhaustive search", {CONV_SEARCH_OPTION: "EXHAUSTIVE"}),
+    "DEFAULT": Candidate(
+        "GPU, no search", {CONV_SEARCH_OPTION: "DEFAULT"}
+    ),  # cuDNN's fallback kernels
 }
 WITH_NHWC = Candidate("GPU, NHWC", {NHWC: True})
 WITH_A_GRAPH = Candidate("GPU, CUDA graph", {GRAPH: True})

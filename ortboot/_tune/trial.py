@@ -13,7 +13,7 @@ from ortboot._api.session import create_session
 from ortboot._doctor import signature
 from ortboot._doctor.signature import Input
 from ortboot._errors import Failure, OrtbootError, Problem, SlowModelWarning
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._ort import failures
 from ortboot._process import child, sessions, state
 from ortboot._tune import distance, inputs

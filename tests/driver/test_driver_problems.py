@@ -52,7 +52,7 @@ def test_variable_is_blamed_only_if_it_names_no_gpu(tmp_path, visible, is_blamed
     assert problem.steps == ((UNSET,) if is_blamed else ())
 
 
-@pytest.mark.parametrize("status", [*statuses.MEANINGS_AT_START, 777])
+@pytest.mark.parametrize("status", [*statuses.STARTUP_PROBLEMS, 777])
 def test_every_status_says_what_to_do(tmp_path, status):
     problem = problem_of(tmp_path, status)
     remedy, *facts = problem.evidence

@@ -3,8 +3,8 @@
 import pytest
 
 from ortboot._data import gpus
-from ortboot._gpu import described
-from ortboot._gpu.machine import driver_by_its_files, this_machine
+from ortboot._gpu.machine import driver_from_files, this_machine
+from ortboot._gpu.names import parse_arch, parse_driver
 from ortboot._system.host import Host
 
 
@@ -29,12 +29,12 @@ from ortboot._system.host import Host
     ],
 )
 def test_gpu(arch, spellings):
-    assert [described.arch_of(text) for text in spellings] == [arch] * len(spellings)
+    assert [parse_arch(text) for text in spellings] == [arch] * len(spellings)
 
 
 def test_every_name_in_the_table_is_read_as_itself():
     for arch, names in gpus.NAMES.items():
-        assert {described.arch_of(name) for name in names.split(", ")} == {arch}
+        assert {parse_arch(name) for name in names.split(", ")} == {arch}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_every_name_in_the_table_is_read_as_itself():
     ],
 )
 def test_driver(text, cuda):
-    driver = described.driver_of(text)
+    driver = parse_driver(text)
     assert (driver and driver.cuda) == cuda
 
 
@@ -60,7 +60,7 @@ def test_driver(text, cuda):
 def test_release_in_the_links_target(tmp_path, name, cuda):
     (tmp_path / "libcuda.so.1").symlink_to(name)
     host = Host("linux", "x86_64", {}, root=str(tmp_path))
-    driver = driver_by_its_files(str(tmp_path / "libcuda.so.1"), host)
+    driver = driver_from_files(str(tmp_path / "libcuda.so.1"), host)
     assert (driver and driver.cuda) == cuda
 
 
@@ -68,7 +68,7 @@ def test_jetsons_driver_is_known_by_its_linux(tmp_path):
     (tmp_path / "etc").mkdir()
     (tmp_path / "etc/nv_tegra_release").write_text("# R38 (release), REVISION: 2.0\n")
     host = Host("linux", "aarch64", {}, root=str(tmp_path))
-    assert driver_by_its_files("libcuda.so.1", host).cuda == (13, 0)
+    assert driver_from_files("libcuda.so.1", host).cuda == (13, 0)
 
 
 @pytest.mark.parametrize(

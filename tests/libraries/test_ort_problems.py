@@ -15,7 +15,9 @@ ON_CPU = """
 
 
 def version_of(world):
-    return world.run("from ortboot._system import modules; tell(modules.version_of('onnxruntime'))")
+    return world.run(
+        "from ortboot._system import modules; tell(modules.current_version('onnxruntime'))"
+    )
 
 
 def extension_of(world):

@@ -7,7 +7,7 @@ from support import native
 
 from ortboot._gpu.target import DriverInfo, Gpu, Target
 from ortboot._libraries import compatibility, resolver
-from ortboot._libraries.resolution import LibraryRequest
+from ortboot._libraries.plan import LibraryRequest
 from ortboot._system import loader_path, ort_install
 from ortboot._system.host import Host
 

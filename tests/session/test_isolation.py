@@ -139,7 +139,8 @@ def test_fallback_loads_what_the_import_links_and_no_more(working):
     names = working.run("""
         from ortboot._system import ort_install
         read = ort_install.read
-        ort_install.read = lambda *given: read(*given)._replace(at_import=("libcublas.so.12",))
+        linked = ("libcublas.so.12",)
+        ort_install.read = lambda *given: read(*given)._replace(linked_by_extension=linked)
         os.remove(ortboot.resolve().libraries[0].path)
         ortboot.create_session("model.onnx", fallback="cpu")
         tell([os.path.basename(path) for path in mapped() if "/nvidia/" in path])

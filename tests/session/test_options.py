@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-from ortboot._data.providers import CPU, CUDA, NEWEST, TENSORRT
+from ortboot._data.providers import CPU, CUDA, NEWEST_KNOWN_RELEASE, TENSORRT
 from ortboot._errors import Failure
 from ortboot._ort import request
 
@@ -20,7 +20,9 @@ REPORT_4 = {
 Search = enum.Enum("Search", {"HEURISTIC": 1})
 
 
-def build(providers=None, options=None, device_id=None, tensorrt=False, release=NEWEST):
+def build(
+    providers=None, options=None, device_id=None, tensorrt=False, release=NEWEST_KNOWN_RELEASE
+):
     given = request.collect(providers, options)
     return request.build(given, device_id, tensorrt, release).providers
 
@@ -134,7 +136,9 @@ def test_options_that_a_release_is_too_old_for():
 
 
 def test_newer_release_judges_unknown_names_itself():
-    assert build(options={"Novel": 1}, release=(1, NEWEST[1] + 1))[CUDA]["Novel"] == "1"
+    assert (
+        build(options={"Novel": 1}, release=(1, NEWEST_KNOWN_RELEASE[1] + 1))[CUDA]["Novel"] == "1"
+    )
 
 
 def test_tensorrt_is_put_before_cuda_on_the_same_device():

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from ortboot._data.providers import CUDA, NEWEST, STREAM
+from ortboot._data.providers import CUDA, NEWEST_KNOWN_RELEASE, STREAM_OPTION
 from ortboot._errors import Failure
 from ortboot._ort import request
 
 
-def build(release=NEWEST, **options):
+def build(release=NEWEST_KNOWN_RELEASE, **options):
     return request.build(request.collect(None, options), None, False, release).providers[CUDA]
 
 
@@ -27,7 +27,7 @@ def build(release=NEWEST, **options):
     ],
 )
 def test_address(stream, address):
-    assert build(user_compute_stream=stream)[STREAM] == address
+    assert build(user_compute_stream=stream)[STREAM_OPTION] == address
 
 
 @pytest.mark.parametrize("value", [None, object(), -1, SimpleNamespace(ptr="stream")])
@@ -37,7 +37,7 @@ def test_what_is_no_stream(value):
 
 
 def test_options_that_a_session_reported_ask_for_no_stream():
-    assert build(user_compute_stream="0", has_user_compute_stream="0")[STREAM] == "0"
+    assert build(user_compute_stream="0", has_user_compute_stream="0")[STREAM_OPTION] == "0"
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_options_that_a_session_reported_ask_for_no_stream():
 )
 def test_default_stream_that_cannot_be_shared(arguments, passed, words):
     with pytest.warns(RuntimeWarning, match=words):
-        assert build(user_compute_stream=0, **arguments).get(STREAM) == passed
+        assert build(user_compute_stream=0, **arguments).get(STREAM_OPTION) == passed
 
 
 @pytest.mark.provider
@@ -61,9 +61,9 @@ def test_session_has_the_stream_and_keeps_its_object(provider, create):
         def patched(options): return InferenceSession("model.onnx", None, [("{CUDA}", options)])
         class Stream: ptr = 0
         stream = Stream()
-        session, stream = {create}({{"{STREAM}": stream}}), weakref.ref(stream)
+        session, stream = {create}({{"{STREAM_OPTION}": stream}}), weakref.ref(stream)
         gc.collect()
-        seen = [session.get_provider_options()["{CUDA}"]["{STREAM}"], stream() is not None]
+        seen = [session.get_provider_options()["{CUDA}"]["{STREAM_OPTION}"], stream() is not None]
         del session
         gc.collect()
         tell([*seen, stream() is not None])

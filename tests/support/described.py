@@ -6,7 +6,7 @@ from ortboot._fix import plan
 from ortboot._fix.installation import Installation, Installer
 from ortboot._fix.projects import Manifest, Project
 from ortboot._fix.steps import Write
-from ortboot._gpu.described import driver_of
+from ortboot._gpu.names import parse_driver
 from ortboot._gpu.target import Gpu, Target
 from ortboot._system import shell
 from ortboot._system.ort_install import OrtInstall
@@ -42,7 +42,7 @@ def installation(cuda=0, packages=(), installer="pip", torch=0, manifest=None, l
 
 def target(*archs, driver=None, python=11, system="linux", processor="x86_64", **more):
     gpus = [Gpu(number, f"sm_{arch}", arch) for number, arch in enumerate(archs)]
-    driver = driver_of(str(driver)) if driver else None
+    driver = parse_driver(str(driver)) if driver else None
     return Target(system, processor, (3, python), driver=driver, **more).with_gpus(gpus)
 
 
@@ -54,7 +54,7 @@ def fix(code, culprits=(), on=None, faulty=nvidia_packages.STACK, **installed):
 
 def commands(fix):
     steps = [step for step in fix.steps if isinstance(step, (Run, SetVariable))]
-    return [shell.command(step, "posix").replace("/env/python -m ", "") for step in steps]
+    return [shell.format_command(step, "posix").replace("/env/python -m ", "") for step in steps]
 
 
 def written(fix):

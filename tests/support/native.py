@@ -27,7 +27,7 @@ def scratch():
 
 def function(name):
     """The function that the stand-in of that name exports."""
-    return libraries.split(name).stem.replace("-", "_") + "_works"
+    return libraries.parse_name(name).stem.replace("-", "_") + "_works"
 
 
 @functools.lru_cache(maxsize=None)
@@ -140,7 +140,7 @@ def cudnn(folder, cuda=12, release=None, system="linux", only=(), targets=("+50"
         for other in opens.get(stem, ()):
             name = f"libcudnn_{other}.so" if system == "linux" else f"cudnn_{other}64_{major}.dll"
             source += f'const char {other}[] = "{name}";'
-        if stem in libraries.CUDNN_TELLTALES:
+        if stem in libraries.CUDNN_PARTS_NAMING_CUBLAS:
             source += f'const char blas[] = "{names(cuda, system)["cublasLt"]}";'
         if stem in libraries.CUDNN_RELEASE_SYMBOLS:
             data = ",".join(map(str, reversed(release)))

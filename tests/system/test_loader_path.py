@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import native
 
-from ortboot._system import ld_cache, loader_path
+from ortboot._system import loader_path
 from ortboot._system.host import Host
 
 NAME = "libcurand.so.10"
@@ -64,12 +64,14 @@ def test_order_of_the_cache(world, order, form):
     for name in ("libnvrtc.so.12", "libcublas.so.12"):
         native.library(world.root / order[-1][1:], name)
     world.run_ldconfig(*order, form=form)
-    assert ld_cache.folders((world.root / "etc/ld.so.cache").read_bytes()) == list(order)
+    assert loader_path.cache_folders((world.root / "etc/ld.so.cache").read_bytes()) == list(order)
 
 
 def test_damaged_cache_raises_nothing(world):
     native.driver(world.root / "odd")
     world.run_ldconfig("/odd")
     cache = (world.root / "etc/ld.so.cache").read_bytes()
-    assert ld_cache.folders(cache) == ["/odd"] and ld_cache.folders(cache[:60]) == []
-    assert all(len(ld_cache.folders(cache[:size])) <= 1 for size in range(len(cache)))
+    assert (
+        loader_path.cache_folders(cache) == ["/odd"] and loader_path.cache_folders(cache[:60]) == []
+    )
+    assert all(len(loader_path.cache_folders(cache[:size])) <= 1 for size in range(len(cache)))

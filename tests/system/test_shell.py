@@ -18,7 +18,7 @@ AWKWARD = "ab '\"$`\\!*?;&|<>()[]{}#~\n\té%\r\x1b\x9b\u202e\udcff"
 @example("sys_platform == 'linux'")
 @given(st.lists(st.sampled_from(AWKWARD)).map("".join))
 def test_a_real_shell_reads_back_any_word(word):
-    line = shell.command(Run(("printf", "%s", word)), "posix")
+    line = shell.format_command(Run(("printf", "%s", word)), "posix")
     assert subprocess.check_output(["sh", "-c", line]) == os.fsencode(word)
     assert line.replace("\n", "").isprintable()
 
@@ -33,7 +33,7 @@ def test_a_real_shell_reads_back_any_word(word):
 def test_windows_shells(env, expected):
     host = Host("windows", "x86_64", env)
     step = Run(("C:\\Al's env\\python.exe", "numpy<2"))
-    assert shell.command(step, shell.shell_of(host)) == expected
+    assert shell.format_command(step, shell.detect_shell(host)) == expected
 
 
 @pytest.mark.parametrize(
@@ -49,4 +49,4 @@ def test_windows_shells(env, expected):
     ],
 )
 def test_variables(kind, value, expected):
-    assert shell.command(SetVariable("NAME", value), kind) == expected
+    assert shell.format_command(SetVariable("NAME", value), kind) == expected

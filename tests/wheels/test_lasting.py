@@ -261,7 +261,9 @@ def test_powershell_reads_the_commands_as_they_were_meant(home):
     words = ["a b", "numpy<2", "x==9.*,!=9.20.*", "os == 'it''s'", "$HOME", "a;b", "1.10", "-C"]
     code = "import json, os, sys; print(json.dumps([os.environ.get('GONE'), *sys.argv[1:]]))"
     steps = [SetVariable("GONE", ""), Run((sys.executable, "-c", code, *words))]
-    (home / "fix.ps1").write_text("\n".join(shell.command(step, "powershell") for step in steps))
+    (home / "fix.ps1").write_text(
+        "\n".join(shell.format_command(step, "powershell") for step in steps)
+    )
     quiet = {"POWERSHELL_TELEMETRY_OPTOUT": 1, "POWERSHELL_UPDATECHECK": "Off", "HOME": home}
     pwsh = [machine.tool("pwsh"), "-NoProfile", "-File", "fix.ps1"]
     env = {"DOTNET_ROOT": machine.CACHE / "tool-pwsh/lib/dotnet", "GONE": "here", **quiet}

@@ -11,7 +11,7 @@ from support.wine import spelt
 
 from ortboot import _binary
 from ortboot._binary import fatbin
-from ortboot._libraries import msvc
+from ortboot._libraries import ort_problems
 from ortboot._system.host import Host
 from ortboot._system.ort_install import OrtInstall
 
@@ -236,8 +236,8 @@ def test_visual_cpp_runtime(windows, version, endings):
         machine.call("x86_64-w64-mingw32-windres", "v.rc", "v.o", cwd=home)
         native.library(home / "System32", "msvcp140.dll", flags=[str(home / "v.o")])
     host = Host("windows", "x86_64", {"SYSTEMROOT": str(home)})
-    problems = list(msvc.problems(OrtInstall(provider=str(provider)), host))
+    problems = list(ort_problems.msvc_problems(OrtInstall(provider=str(provider)), host))
     assert len(problems) == len(endings)
     for problem, ending in zip(problems, endings):
         assert problem.code == "ort-incompatible" and problem.summary.endswith(ending)
-        assert problem.steps == (msvc.INSTALL,)
+        assert problem.steps == (ort_problems.INSTALL_MSVC_RUNTIME,)

@@ -7,7 +7,7 @@ from typing import Iterator, Sequence
 
 from packaging.requirements import Requirement
 
-from ortboot._data.locations import SIDE_FOLDER
+from ortboot._data.libraries import SIDE_FOLDER
 from ortboot._data.releases import GPU_WHEEL
 from ortboot._errors import Run
 from ortboot._fix import wheels
@@ -117,7 +117,7 @@ def _stand_ins(
         return []
     folder, result = os.path.join(installation.prefix, SIDE_FOLDER), []
     for name in wheels.RIVALS:
-        wanted = [*installation.users_of(name, declared).values()]
+        wanted = [*installation.dependents_of(name, declared).values()]
         wanted += [each for each in declared if each.name == name]
         if wanted:
             version = stand_in.version_for(

@@ -56,7 +56,7 @@ def project_change(
     rivals = [*(wheels.RIVALS if has_gpu_wheel else ()), *(set(todo.remove) & set(pins))]
     keep_out = {}
     for name in rivals:
-        users = installation.users_of(name, declared.every)
+        users = installation.dependents_of(name, declared.every)
         wanted = [each for user, each in users.items() if user not in declared.names]
         if name in pins and "torch" in users:  # whose terms are to hold on other machines
             wanted = [users["torch"]]

@@ -52,13 +52,13 @@ def _mapped_code() -> list[str]:
 
 
 def _problem(path: str, reason: str) -> Problem:
-    problem = limits.from_words(reason, path) or _fault_of_a_file(path, reason)
+    problem = limits.from_message(reason, path) or _fault_of_a_file(path, reason)
     return problem.with_evidence(reason)._replace(loader_error=OSError(reason))
 
 
 def _fault_of_a_file(path: str, reason: str) -> Problem:
     if reason.endswith("Permission denied"):
-        return limits.forbidden(reason.partition(":")[0])
+        return limits.permission_denied(reason.partition(":")[0])
     code: ErrorCode
     if MISSING_PHRASE in reason:
         absent = reason.partition(":")[0]

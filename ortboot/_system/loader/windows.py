@@ -59,7 +59,7 @@ class Loader:
         error = ctypes.WinError(number)
         code = CODES.get(number, "library-broken")
         if number in (ERROR_NOT_ENOUGH_MEMORY, ERROR_COMMITMENT_LIMIT):
-            problem = limits.no_memory()
+            problem = limits.out_of_memory()
         else:
             problem = self.culprit(path) or Problem(code, f"{path} cannot be loaded.")
         evidence = f"Windows error {number}: {error.strerror}"

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
 from ortboot._errors import Problem, bad_option
-from ortboot._system.host import absolute
+from ortboot._system.host import absolute_path
 
 if TYPE_CHECKING:
     from typing import Union
@@ -73,17 +73,17 @@ class Resolution(NamedTuple):
     problems: tuple[Problem, ...]  # root cause first
     waived: tuple[Problem, ...]
     # Set to torch's CUDA major if it has lent libraries that may have to give way.
-    on_loan_from_torch: int = 0
+    borrowed_torch_cuda: int = 0
 
     @property
-    def obstacles(self) -> tuple[Problem, ...]:
+    def blocking_problems(self) -> tuple[Problem, ...]:
         """The problems that make preloading pointless. TensorRT RTX needs no CUDA provider."""
-        if not self.ort.rtx_runtime:
+        if not self.ort.rtx_cudart:
             return self.problems
         return tuple(problem for problem in self.problems if problem.code != "ort-cpu-only")
 
 
-def libraries_of(files: Iterable[LibraryFile]) -> tuple[Library, ...]:
+def to_libraries(files: Iterable[LibraryFile]) -> tuple[Library, ...]:
     return tuple(Library(file.name, file.path, file.source) for file in files)
 
 
@@ -95,4 +95,4 @@ def _as_folders(search_paths: Paths | None) -> tuple[str, ...]:
         raise bad_option(f"search_paths must be folders, not {search_paths!r}.") from cause
     if any("\0" in folder for folder in folders):
         raise bad_option(f"search_paths has a NUL character in {folders!r}.")
-    return tuple(absolute(folder) or folder for folder in folders if folder)
+    return tuple(absolute_path(folder) or folder for folder in folders if folder)

@@ -9,14 +9,14 @@ from typing import Mapping
 from ortboot._data import gpus
 from ortboot._gpu.target import DriverInfo
 
-LONGEST_NAME = 100
+MAX_NAME_LENGTH = 100
 CAPABILITY = re.compile(r"(?:sm|compute)?[_-]?(\d{1,2})[.,]?(\d)[af]?", re.ASCII)
 DRIVER_RELEASE = re.compile(r"[rv]?((\d{3})(?:\.\d{1,3}){0,2})", re.ASCII)
 
 
-def arch_of(text: str) -> int | None:
+def parse_arch(text: str) -> int | None:
     """86 for "8.6", "sm_86" or "NVIDIA GeForce RTX 3080 Ti"; None for what is not known."""
-    if len(text) > LONGEST_NAME:
+    if len(text) > MAX_NAME_LENGTH:
         return None
     words, known = _words(text), _arch_by_key()
     arch, rest = _leading_name(words, known)
@@ -32,13 +32,13 @@ def arch_of(text: str) -> int | None:
     return arch if arch in gpus.NAMES or (is_spelt_out and arch >= min(gpus.NAMES)) else None
 
 
-def nearest_names(text: str) -> list[str]:
+def similar_names(text: str) -> list[str]:
     names = {"".join(_words(name)): name for name, _ in _names()}
-    typed = "".join(_words(text[:LONGEST_NAME]))
+    typed = "".join(_words(text[:MAX_NAME_LENGTH]))
     return [names[key] for key in difflib.get_close_matches(typed, names, n=5, cutoff=0.3)]
 
 
-def driver_of(text: str) -> DriverInfo | None:
+def parse_driver(text: str) -> DriverInfo | None:
     """For "535" or "535.104.05"; None for anything else."""
     release = DRIVER_RELEASE.fullmatch(text.strip().lower())
     cuda = newest_cuda(int(release[2]), gpus.CUDA_OF_DRIVER) if release else None

@@ -6,7 +6,7 @@ import os
 from typing import Mapping, Sequence
 
 from ortboot._data import libraries
-from ortboot._errors import Problem
+from ortboot._errors import ErrorCode, Problem
 from ortboot._libraries.candidates import Flaw
 from ortboot._libraries.needs import Need
 from ortboot._libraries.search import GIVEN_SOURCES, Folder
@@ -38,9 +38,11 @@ def problems(
     required = [need for need in unmet if need.required]
     optional = [need for need in unmet if not need.required]
     other_versions = {need: _other_version(need, folders) for need in required if not unmet[need]}
-    if_absent = "library-mismatch" if _is_another_stack(other_versions) else "library-missing"
+    if_absent: ErrorCode = (
+        "library-mismatch" if _is_another_stack(other_versions) else "library-missing"
+    )
 
-    by_code: dict[str, list[Need]] = {}
+    by_code: dict[ErrorCode, list[Need]] = {}
     for need in required:
         code = unmet[need][0].code if unmet[need] else if_absent
         by_code.setdefault(code, []).append(need)
