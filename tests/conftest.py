@@ -1,5 +1,3 @@
-import contextlib
-import functools
 import os
 import shutil
 import signal
@@ -7,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import machine, stub_cuda
+from support import child_coverage, machine, stub_cuda
 from support.world import World
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -26,6 +24,19 @@ def pytest_runtest_makereport(item):
     if report.skipped and any(map(item.get_closest_marker, required)):
         report.outcome = "failed"
         report.longrepr = f"required by ORTBOOT_TEST_REQUIRE, but: {report.longrepr[-1]}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def coverage_of_children(tmp_path_factory):
+    """Under `coverage run`, add what the child processes did to this process's measurement."""
+    measurement = "coverage" in sys.modules and sys.modules["coverage"].Coverage.current()
+    if not measurement:
+        yield
+        return
+    folder = tmp_path_factory.mktemp("coverage")
+    child_coverage.start(folder)
+    yield
+    measurement.get_data().add_arcs(child_coverage.recorded_arcs(folder))
 
 
 @pytest.fixture(scope="session")
@@ -53,17 +64,10 @@ def release(request):
 
 @pytest.fixture(scope="session")
 def installed_release(linux_with_gcc):
-    """Installs a release when it is first asked for."""
+    """Return a function that gives the shared environment of a release of onnxruntime-gpu."""
     if not machine.uv():
         pytest.skip("needs uv")
-    with contextlib.ExitStack() as folders:
-
-        @functools.lru_cache(maxsize=None)
-        def install(release):
-            home = folders.enter_context(machine.workspace())
-            return stub_cuda.install(home, release, stub_cuda.RELEASES[release])
-
-        yield install
+    return stub_cuda.install
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """The repository, the download cache and the Pythons of the machine that runs the tests."""
 
 import contextlib
+import functools
 import glob
+import hashlib
 import importlib.util
 import os
 import shutil
@@ -37,10 +39,30 @@ def lock(name):
     """Keep the other test workers out."""
     import fcntl
 
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with open(CACHE / f"{name}.lock", "w") as file:
+    path = CACHE / f"{name}.lock"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def cached_folder(kind, inputs, build):
+    """Return a folder of the cache, which `build(folder)` fills the first time that it is needed.
+
+    `inputs` holds all that the content depends on. Test workers and later runs share the folder,
+    so nothing may change it.
+    """
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
+    folder = CACHE / kind / key
+    ready = folder / ".ready"
+    if not ready.exists():
+        with lock(f"{kind}/{key}"):
+            if not ready.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                build(folder)
+                ready.touch()
+    return folder
 
 
 def uv():
@@ -59,13 +81,7 @@ def installed(package):
     return spec and Path(spec.origin).parent
 
 
-def measure_coverage_in(site):
-    """Under `coverage run`, have every process of another environment measured too."""
-    if "COVERAGE_PROCESS_CONFIG" in os.environ:
-        (site / "coverage").symlink_to(installed("coverage"))
-        (site / "coverage.pth").write_text("import coverage; coverage.process_startup()\n")
-
-
+@functools.lru_cache(maxsize=None)
 def python(version):
     """The path of a CPython such as "3.8", which is installed if the machine has none."""
     own = CACHE / f"python-{version}"

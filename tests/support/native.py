@@ -1,4 +1,4 @@
-"""Small real libraries that stand in for NVIDIA's, compiled once per test process."""
+"""Small real libraries that stand in for NVIDIA's, compiled once and kept in the cache."""
 
 import atexit
 import functools
@@ -31,21 +31,35 @@ def function(name):
 
 
 @functools.lru_cache(maxsize=None)
+def _compiler(system):
+    """Return the name and the version of the compiler for a system."""
+    return COMPILERS[system], machine.call(COMPILERS[system], "--version")
+
+
+@functools.lru_cache(maxsize=None)
 def _compile(name, needs, source, flags):
-    folder = Path(tempfile.mkdtemp(dir=scratch()))
+    """Return the path of a compiled library, which callers copy."""
     system = "windows" if name.endswith(".dll") else "linux"
     calls = [function(need) for need in needs if need not in libraries.DRIVER_NAMES.values()]
-    text = "".join(f"int {call}(void);\n" for call in calls)
-    text += (
-        f"int {function(name)}(void) {{ return {'+'.join([*(f'{c}()' for c in calls), '1'])}; }}"
-    )
-    (folder / "a.c").write_text(f"{source}\n{text}\n")
-    command = [COMPILERS[system], "-shared", "-fPIC", "-s", "a.c", "-o", name]
+    declarations = [f"int {call}(void);" for call in calls]
+    total = " + ".join([*(f"{call}()" for call in calls), "1"])
+    text = "\n".join([source, *declarations, f"int {function(name)}(void) {{ return {total}; }}\n"])
+
+    compiler, version = _compiler(system)
+    command = [compiler, "-shared", "-fPIC", "-s", "a.c", "-o", name]
     if system == "linux":
         command += [f"-Wl,-soname,{name}", "-Wl,--no-as-needed"]
-    links = [_compile(need, (), "", ()) for need in needs]
-    machine.call(*command, *links, *flags, cwd=folder)
-    return folder / name
+    command += [*(_compile(need, (), "", ()) for need in needs), *flags]
+
+    def build(folder):
+        (folder / "a.c").write_text(text)
+        machine.call(*command, cwd=folder)
+
+    if flags:  # A flag may name a file of one test, so the result is not kept for later runs.
+        folder = Path(tempfile.mkdtemp(dir=scratch()))
+        build(folder)
+        return folder / name
+    return machine.cached_folder("compiled", (version, command, text), build) / name
 
 
 def library(folder, name, needs=(), source="", flags=()):

@@ -35,6 +35,8 @@ class Environment:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
         self.env.pop("container", None)
         self.env["ORT_DISABLE_TELEMETRY"] = "1"
+        # NumPy's idle BLAS threads would spin for as long as the rest of a short process takes.
+        self.env["OPENBLAS_NUM_THREADS"] = "1"
         (self.home / "model.onnx").write_bytes(WITH_CONV)
 
     def command(self, *words, **env):

@@ -64,14 +64,16 @@ def with_tools(environment, *names):
 
 
 class Stack(Environment):
-    def __init__(self, home, *requirements, python="3.11", extra="", pip=False):
+    def __init__(self, home, *requirements, python="3.11", extra="", pip=False, with_ortboot=True):
         super().__init__(home, Path(home, "venv", "bin", "python"))
         with_tools(self)
         self.site = Path(home, "venv", "lib", f"python{python}", "site-packages")
         seed = ["--seed"] if pip else []
         machine.call(machine.uv(), "venv", *seed, "-p", machine.python(python), Path(home, "venv"))
         self._pip = pip
-        self.install(f"{wheel()}[{extra}]" if extra else wheel(), *requirements)
+        if with_ortboot:
+            requirements = (f"{wheel()}[{extra}]" if extra else wheel(), *requirements)
+        self.install(*requirements)
 
     @classmethod
     def of(cls, home, release, *more, **options):

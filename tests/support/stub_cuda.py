@@ -3,12 +3,16 @@
 The provider's option parser, its placement of nodes and its error messages are all real.
 """
 
+import functools
 import re
+import sys
+import tempfile
 from pathlib import Path
 
-from . import machine, native
+import ortboot
+
+from . import child_coverage, machine, native, stacks
 from .process import Environment
-from .stacks import Stack
 
 # Each release and its CUDA. In 1.15 only a profile tells where nodes ran, in 1.20 the constructor
 # cannot be told not to retry, and 1.32 opens cuDNN late.
@@ -27,10 +31,38 @@ PREFIXES = {
 }
 
 
-def install(home, release, cuda):
-    """Make an environment for one release. It is not to be changed, so tests can share it."""
+@functools.lru_cache(maxsize=None)
+def install(release):
+    """Return the environment of a release. All tests share it, so none may change it."""
+    cuda = RELEASES[release]
+    sources = [Path(module.__file__).read_text() for module in (native, sys.modules[__name__])]
+    sources += [SOURCE, native.DRIVER_SOURCE, child_coverage.RECORDER, child_coverage.HOOK]
+    inputs = (release, sources, sorted(stacks.LOOKED_UP))
+    home = machine.cached_folder("provider", inputs, lambda home: _build(home, release, cuda))
+
+    # The stubs are found before any system CUDA, so that need not be hidden.
+    shared = Environment(Path(tempfile.mkdtemp(dir=native.scratch())), home / "venv/bin/python")
+    shared.site = next(home.glob("venv/lib/python*/site-packages"))
+    shared.env["PYTHONPATH"] = str(machine.REPO)
+    shared.env["LD_LIBRARY_PATH"] = str(home / "driver")
+    shared.env["STUB_RESULT"] = str(shared.home / "result")
+    shared.run(_save_smoke_result)
+    return shared
+
+
+def use(shared, home):
+    """Return the same environment with a working directory of its own."""
+    environment = Environment(home, shared.python)
+    environment.env = dict(shared.env)
+    return environment
+
+
+def _build(home, release, cuda):
+    """Install a release, and compile libraries that have each function which it calls."""
     numpy = "numpy<2" if cuda < 12 else "numpy"
-    stack = Stack(home, f"onnxruntime-gpu=={release}", numpy, "onnx").add_driver()
+    requirements = (f"onnxruntime-gpu=={release}", numpy, "onnx", "packaging", "tomlkit")
+    stack = stacks.Stack(home, *requirements, with_ortboot=False).add_driver()
+    child_coverage.install_in(stack.site)
     functions = _functions(stack.site / "onnxruntime/capi/libonnxruntime_providers_cuda.so")
     folder = stack.site / "nvidia/stub/lib"
     native.cudnn(folder, cuda)
@@ -38,26 +70,16 @@ def install(home, release, cuda):
     for stem in PREFIXES:
         _compile(folder / names[stem], [name for name in functions if _home_of(name) == stem])
 
-    stack.wrapper = ()  # the stubs are found before any system CUDA, so it need not be hidden
-    stack.env["PYTHONPATH"] = str(machine.REPO)
-    machine.measure_coverage_in(stack.site)
-    # The smoke model's true result, which the stubs hand back in place of their zeros.
-    stack.run("""
-        ortboot.preload()
-        import onnxruntime
-        from ortboot._ort import smoke
-        session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
-        session.run(None, smoke._inputs(conv=True))[0].tofile("result")
-    """)
-    stack.env["STUB_RESULT"] = str(home / "result")
-    return stack
 
+def _save_smoke_result():
+    """Save the smoke model's true result, which the stubs hand back in place of their zeros."""
+    ortboot.preload()
+    import onnxruntime
 
-def use(stack, home):
-    """The same environment, with a working directory of its own."""
-    environment = Environment(home, stack.python)
-    environment.env = dict(stack.env)
-    return environment
+    from ortboot._ort import smoke
+
+    session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+    session.run(None, smoke._inputs(conv=True))[0].tofile("result")
 
 
 def _functions(provider):

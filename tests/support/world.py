@@ -1,6 +1,8 @@
 """A made-up Linux machine: a virtual environment, a system tree and stand-in libraries."""
 
+import functools
 import os
+import py_compile
 import shutil
 import sys
 import venv
@@ -8,11 +10,34 @@ from pathlib import Path
 
 import pytest
 
-from . import machine, native
+from . import child_coverage, machine, native
 from .machine import installed
 from .process import Environment
 
 BORROWED = ("numpy", "packaging", "tomlkit", "importlib_metadata", "zipp")
+
+PRETEND_GPU = Path(__file__).with_name("pretend_gpu.py")
+
+
+@functools.lru_cache(maxsize=None)
+def _ort_template(for_gpu):
+    """Return a folder of links to ONNX Runtime's CPU wheel, with bytecode, for worlds to copy."""
+    real = installed("onnxruntime")
+    template = native.scratch() / ("gpu-ort" if for_gpu else "cpu-ort")
+    capi = template / "capi"
+    capi.mkdir(parents=True)
+    for path in (*real.glob("*.py"), *real.glob("capi/*.*")):
+        (template / path.relative_to(real)).symlink_to(path)
+    if for_gpu:
+        info = "package_name = 'onnxruntime-gpu'\n__version__ = ''\n"
+        files = {"_pybind_state.py": PRETEND_GPU.read_text(), "build_and_package_info.py": info}
+        for name, text in files.items():
+            (capi / name).unlink(missing_ok=True)
+            (capi / name).write_text(text)
+    # Bytecode that is checked by its hash stays right when a test rewrites a file at once.
+    for path in [*template.rglob("*.py")]:
+        py_compile.compile(path, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
+    return template
 
 
 class World(Environment):
@@ -26,7 +51,7 @@ class World(Environment):
             (self.site / folder.name).symlink_to(folder)
         (self.site / "ortboot").symlink_to(machine.REPO / "ortboot")
         self.record("pip", "25.0")
-        machine.measure_coverage_in(self.site)
+        child_coverage.install_in(self.site)
         hook = f"import ortboot._system.host as host; host.ROOT = {str(self.root)!a}\n"
         (self.site / "root.pth").write_text(hook)
         self.env["FAKE_LOG"] = str(self.home / "driver.log")
@@ -81,20 +106,22 @@ class World(Environment):
         self.write(folder / "INSTALLER", installer)
         return folder
 
+    def _copy_ort(self, for_gpu):
+        template = _ort_template(for_gpu)
+        shutil.copytree(template, self.capi.parent, symlinks=True, dirs_exist_ok=True)
+
     def add_cpu_ort(self):
-        real = installed("onnxruntime")
-        self.capi.mkdir(parents=True)
-        for path in (*real.glob("*.py"), *real.glob("capi/*.*")):
-            (self.site / "onnxruntime" / path.relative_to(real)).symlink_to(path)
+        """Install ONNX Runtime's CPU wheel."""
+        self._copy_ort(for_gpu=False)
         return self
 
     def add_ort(self, cuda=12, version=None, cudnn=True, targets=(75, 80), flags=()):
-        """`cudnn=False` leaves it to be opened late. A `version` changes only what it claims."""
-        self.add_cpu_ort()
-        shim = Path(__file__).with_name("pretend_gpu.py")
-        self.write(self.capi / "_pybind_state.py", shim.read_text())
-        info = "package_name = 'onnxruntime-gpu'\n__version__ = ''\n"
-        self.write(self.capi / "build_and_package_info.py", info)
+        """Install the CPU wheel, dressed up as the GPU wheel for a CUDA major.
+
+        With `cudnn=False` the provider does not link cuDNN, but opens it late. A `version` changes
+        only the release that the wheel claims to be.
+        """
+        self._copy_ort(for_gpu=True)
         if version:
             init = self.capi.parent / "__init__.py"
             rows = init.read_text().splitlines()
