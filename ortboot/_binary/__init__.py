@@ -1,13 +1,14 @@
 """Reading shared libraries without loading them.
 
-The readers are our own because importing pyelftools takes longer than all of `preload()`.
+ortboot has small readers of its own, because importing pyelftools takes longer than all of
+`preload()`. Every function raises BinaryError if the file is missing or damaged.
 """
 
 from __future__ import annotations
 
 from ortboot._binary import elf
 from ortboot._binary.file import (
-    SHORTAGES,
+    RESOURCE_ERRNOS,
     Binary,
     BinaryError,
     BinaryFile,
@@ -17,22 +18,22 @@ from ortboot._binary.file import (
 )
 
 __all__ = [
-    "SHORTAGES",
+    "RESOURCE_ERRNOS",
     "Binary",
     "BinaryError",
     "Forbidden",
     "Span",
     "WrongProcessor",
-    "around",
-    "find",
     "read",
+    "read_after",
+    "read_around",
 ]
 
 PE_MAGIC = b"MZ"
 
 
 def read(path: str) -> Binary:
-    """Describe a library, or raise BinaryError saying why no loader should be given it."""
+    """Describe an ELF or PE library, or raise a BinaryError that says why it must not be loaded."""
     with BinaryFile(path) as file:
         start = file.read(0, min(file.size, len(elf.MAGIC)))
         if start == elf.MAGIC:
@@ -44,21 +45,21 @@ def read(path: str) -> Binary:
         raise BinaryError("is not a shared library" if start else "is empty")
 
 
-def find(path: str, span: Span, needle: bytes, length: int = 0) -> bytes | None:
-    """The `length` bytes that follow the first `needle` in a part of a file, if there is one."""
+def read_after(path: str, span: Span, needle: bytes, length: int = 0) -> bytes | None:
+    """Return the `length` bytes after the first `needle` in a span, or None if there is none."""
     with BinaryFile(path) as file:
-        at = file.find(needle, span.start, span.end)
-        if at is None:
+        offset = file.find(needle, span.start, span.end)
+        if offset is None:
             return None
-        at += len(needle)
-        return file.read(at, min(length, file.size - at))
+        offset += len(needle)
+        return file.read(offset, min(length, file.size - offset))
 
 
-def around(path: str, span: Span, needle: bytes, reach: int) -> bytes:
-    """What lies within `reach` of the first `needle` in a part of a file; b"" if there is none."""
+def read_around(path: str, span: Span, needle: bytes, distance: int) -> bytes:
+    """Return the bytes within `distance` of the first `needle` in a span, or b"" if none is."""
     with BinaryFile(path) as file:
-        at = file.find(needle, span.start, span.end)
-        if at is None:
+        offset = file.find(needle, span.start, span.end)
+        if offset is None:
             return b""
-        start, end = max(at - reach, span.start), min(at + reach, span.end)
+        start, end = max(offset - distance, span.start), min(offset + distance, span.end)
         return file.read(start, end - start)

@@ -1,4 +1,4 @@
-"""The few parts of 64-bit little-endian ELF that decide whether and how a library loads.
+"""Reading the few parts of a 64-bit little-endian ELF file that decide whether and how it loads.
 
 The System V ABI, chapters 4 and 5: https://refspecs.linuxfoundation.org/elf/gabi4+/contents.html
 Version needs: https://refspecs.linuxfoundation.org/LSB_5.0.0/LSB-Core-generic/LSB-Core-generic/symversion.html
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ortboot._binary.file import Binary, BinaryError, BinaryFile, Span, WrongProcessor, file_offset
 
-# Each layout skips all but the fields named above it.
+# These are `struct` formats. Each skips every field but those that are named in its comment.
 # Elf64_Ehdr: EI_CLASS, EI_DATA, e_type, e_machine
 IDENTITY = "<4xBB10xHH"
 # Elf64_Ehdr again: e_phoff, e_shoff, e_phnum, e_shnum, e_shstrndx
@@ -30,66 +30,70 @@ SYMBOL = "<I2xHQ8x"
 MAGIC = b"\x7fELF"
 ELFCLASS64, ELFDATA2LSB = 2, 1
 ET_EXEC, ET_DYN = 2, 3
-PROCESSORS = {21: "ppc64le", 62: "x86_64", 183: "aarch64"}  # by e_machine
+PROCESSORS = {21: "ppc64le", 62: "x86_64", 183: "aarch64"}  # The keys are values of e_machine.
 PT_LOAD, PT_DYNAMIC = 1, 2
 DT_NULL, DT_NEEDED, DT_STRTAB, DT_SONAME, DT_RPATH, DT_RUNPATH = 0, 1, 5, 14, 15, 29
 DT_VERNEED, DT_VERNEEDNUM = 0x6FFFFFFE, 0x6FFFFFFF
 SHN_UNDEF = 0
 
-MOST_ENTRIES = 1024  # real tables have a few dozen
-LONGEST_SEARCH_PATH = 2**16
+MAX_ENTRIES = 1024  # Real tables have a few dozen, but a damaged header may claim billions.
+MAX_SEARCH_PATH_BYTES = 2**16
 
 
 class Symbols(NamedTuple):
+    """The names of the symbols that a library imports, and the address of each that it exports."""
+
     imported: set[bytes]
-    exported: dict[bytes, int]  # the address of each
+    exported: dict[bytes, int]
 
 
 def parse(file: BinaryFile) -> Binary:
+    """Describe an open ELF file, or raise BinaryError if the loader could not use it."""
     bits, byte_order, kind, machine = file.unpack(IDENTITY, 0)
     if (bits, byte_order) != (ELFCLASS64, ELFDATA2LSB):
         raise WrongProcessor("is for another processor (not 64-bit little-endian)")
     if kind not in (ET_EXEC, ET_DYN):
         raise BinaryError("is not a shared library")
 
-    segments, dynamic = _segments(file)
-    entries = _dynamic_entries(file, dynamic)
+    segments, dynamic = _read_segments(file)
+    entries = _read_dynamic_entries(file, dynamic)
     tags = dict(entries)
     if DT_STRTAB not in tags:
         raise BinaryError("is not a shared library (it has no dynamic section)")
     strings = file_offset(segments, tags[DT_STRTAB])
 
     needed = [value for tag, value in entries if tag == DT_NEEDED]
-    if DT_VERNEED in tags:  # ORT 1.11 to 1.15 name their CUDA libraries only here
+    if DT_VERNEED in tags:  # ORT 1.11 to 1.15 name their CUDA libraries only here.
         start = file_offset(segments, tags[DT_VERNEED])
-        needed += _version_needs(file, start, tags.get(DT_VERNEEDNUM, 0))
+        needed += _read_version_needs(file, start, tags.get(DT_VERNEEDNUM, 0))
 
     search_path = []
     for tag in (DT_RPATH, DT_RUNPATH):
         if tag in tags:
-            search_path += file.string(strings + tags[tag], LONGEST_SEARCH_PATH).split(":")
+            search_path += file.string(strings + tags[tag], MAX_SEARCH_PATH_BYTES).split(":")
 
-    spans = _sections(file)
+    sections = _read_sections(file)
     return Binary(
         system="linux",
         processor=PROCESSORS.get(machine, f"ELF machine {machine}"),
         needed=tuple(dict.fromkeys(file.string(strings + name) for name in needed)),
-        strings=spans.get(b".rodata", Span()),
-        gpu_code=spans.get(b".nv_fatbin", Span()),
+        strings=sections.get(b".rodata", Span()),
+        gpu_code=sections.get(b".nv_fatbin", Span()),
         soname=file.string(strings + tags[DT_SONAME]) if DT_SONAME in tags else "",
         search_path=tuple(search_path),
     )
 
 
 def symbols(path: str) -> Symbols:
+    """Return the dynamic symbols of a library."""
     with BinaryFile(path) as file:
-        sections = _sections(file)
+        sections = _read_sections(file)
         table, names = sections.get(b".dynsym", Span()), sections.get(b".dynstr", Span())
         rows = file.table(SYMBOL, table.start, table.size // struct.calcsize(SYMBOL))
-        text = file.read(*names)
+        string_table = file.read(names.start, names.size)
     result = Symbols(set(), {})
-    for name_at, section, address in rows:
-        name = text[name_at : text.find(b"\0", name_at)]
+    for name_offset, section, address in rows:
+        name = _string_at(string_table, name_offset)
         if section == SHN_UNDEF:
             result.imported.add(name)
         else:
@@ -98,27 +102,29 @@ def symbols(path: str) -> Symbols:
 
 
 def read_at(path: str, address: int, size: int) -> bytes:
-    """What the loader would put at an address."""
+    """Return the bytes that the loader would put at a virtual address of a library."""
     with BinaryFile(path) as file:
-        segments, _ = _segments(file)
+        segments, _ = _read_segments(file)
         return file.read(file_offset(segments, address), size)
 
 
-def _segments(file: BinaryFile) -> tuple[list[tuple[int, Span]], Span]:
-    """Those that are loaded, each with its address; and the dynamic one."""
-    programs_at, _, programs, _, _ = file.unpack(TABLES, 0)
+def _read_segments(file: BinaryFile) -> tuple[list[tuple[int, Span]], Span]:
+    """Return the address and span of each loadable segment, and the span of the dynamic one."""
+    table_offset, _, count, _, _ = file.unpack(TABLES, 0)
     segments, dynamic = [], Span()
-    for role, start, address, size in file.table(PROGRAM_HEADER, programs_at, programs):
-        if role == PT_LOAD:
-            file.require(start + size)  # the loader maps it unchecked, then dies of SIGBUS
+    for kind, start, address, size in file.table(PROGRAM_HEADER, table_offset, count):
+        if kind == PT_LOAD:
+            # The loader would map a truncated segment without a check, and then die of SIGBUS.
+            file.require(start + size)
             segments.append((address, Span(start, size)))
-        elif role == PT_DYNAMIC:
+        elif kind == PT_DYNAMIC:
             dynamic = Span(start, size)
     return segments, dynamic
 
 
-def _dynamic_entries(file: BinaryFile, dynamic: Span) -> list[tuple[int, int]]:
-    count = min(dynamic.size // struct.calcsize(DYNAMIC_ENTRY), MOST_ENTRIES)
+def _read_dynamic_entries(file: BinaryFile, dynamic: Span) -> list[tuple[int, int]]:
+    """Return the tag and value of each entry in the dynamic segment."""
+    count = min(dynamic.size // struct.calcsize(DYNAMIC_ENTRY), MAX_ENTRIES)
     entries = []
     for tag, value in file.table(DYNAMIC_ENTRY, dynamic.start, count):
         if tag == DT_NULL:
@@ -127,22 +133,27 @@ def _dynamic_entries(file: BinaryFile, dynamic: Span) -> list[tuple[int, int]]:
     return entries
 
 
-def _version_needs(file: BinaryFile, at: int, count: int) -> list[int]:
-    """Where the name of each library lies in the string table."""
+def _read_version_needs(file: BinaryFile, offset: int, count: int) -> list[int]:
+    """Return the string-table offset of the name of each library in the version needs."""
     names = []
-    for _ in range(min(count, MOST_ENTRIES)):
-        name, to_next = file.unpack(VERSION_NEED, at)
+    for _ in range(min(count, MAX_ENTRIES)):
+        name, distance_to_next = file.unpack(VERSION_NEED, offset)
         names.append(name)
-        at += to_next
+        offset += distance_to_next
     return names
 
 
-def _sections(file: BinaryFile) -> dict[bytes, Span]:
+def _read_sections(file: BinaryFile) -> dict[bytes, Span]:
+    """Return the span of each section by its name, or nothing if the table is damaged."""
     _, start, _, count, names_index = file.unpack(TABLES, 0)
     try:
-        table = file.table(SECTION_HEADER, start, min(count, MOST_ENTRIES))
-        _, names_at, names_size = table[names_index]
-        names = file.read(names_at, names_size)
+        table = file.table(SECTION_HEADER, start, min(count, MAX_ENTRIES))
+        _, names_offset, names_size = table[names_index]
+        names = file.read(names_offset, names_size)
     except (BinaryError, IndexError):
-        return {}  # the loader never looks at sections, so their loss is no reason to refuse
-    return {names[name : names.find(b"\0", name)]: Span(at, size) for name, at, size in table}
+        return {}  # The loader never looks at sections, so a library works without them.
+    return {_string_at(names, name): Span(offset, size) for name, offset, size in table}
+
+
+def _string_at(string_table: bytes, offset: int) -> bytes:
+    return string_table[offset : string_table.find(b"\0", offset)]

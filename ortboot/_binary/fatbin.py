@@ -1,4 +1,4 @@
-"""Which GPUs the code in a library is for, from the headers of its fat binaries.
+"""Reading which GPUs the code in a library is for, from the headers of its CUDA fat binaries.
 
 NVIDIA publishes no specification of the headers; `cuobjdump --list-elf --list-ptx` shows the same.
 Which code runs where: https://docs.nvidia.com/cuda/cuda-compiler-driver-nvcc/#gpu-compilation
@@ -12,18 +12,18 @@ from typing import Iterator, NamedTuple
 from ortboot import _binary
 from ortboot._binary.file import BinaryError, BinaryFile
 
-# magic, size of this header, size of the entries that follow
+# A fat binary starts with the magic, the size of this header and the size of all its entries.
 CONTAINER_HEADER = "<4s2xHQ"
-# kind, size of this header, size of the code that follows, its format's minor and major,
-# architecture, flags
+# An entry starts with its kind, the size of this header, the size of its code, the minor and major
+# version of the code's format, the architecture and flags.
 ENTRY_HEADER = "<H2xIQ8xHHI8xQ"
 
 MAGIC = b"\x50\xed\x55\xba"
 PTX, MACHINE_CODE = 1, 2
 VARIANT_FLAGS = {0x100000: "a", 0x200000: "f"}
-# PTX 7.x came with CUDA 11.x, 8.x with 12.x and so on, but for these:
+# PTX 7.x came with CUDA 11.x, 8.x with 12.x and so on. The table has the exceptions.
 # https://docs.nvidia.com/cuda/parallel-thread-execution/#release-notes
-CUDA_MAJOR_LESS_PTX_MAJOR = 4
+PTX_TO_CUDA_MAJOR_OFFSET = 4
 CUDA_OF_PTX = {
     (6, 3): (10, 0),
     (6, 4): (10, 1),
@@ -35,18 +35,28 @@ CUDA_OF_PTX = {
 
 
 class GpuCode(NamedTuple):
-    arch: int  # 86 for compute capability 8.6
-    variant: str = ""  # "a": this GPU only; "f": its family only
+    """What one piece of GPU code was compiled for.
+
+    Attributes:
+        arch: The compute capability as a number, such as 86 for 8.6.
+        variant: "a" if it runs on that capability only, "f" if on its family only, or else "".
+        ptx: Whether it is PTX, which the driver has to compile, and not machine code.
+        cuda: For PTX, the oldest CUDA whose driver can compile it.
+    """
+
+    arch: int
+    variant: str = ""
     ptx: bool = False
-    cuda: tuple[int, int] = (0, 0)  # for PTX, the oldest driver that can compile it
+    cuda: tuple[int, int] = (0, 0)
 
     def runs_on(self, arch: int) -> bool:
+        """Return whether this code can run on a GPU of the given compute capability."""
         if self.variant == "a":
             return arch == self.arch
         if arch < self.arch:
             return False
         if self.ptx and not self.variant:
-            return True  # the driver compiles it for any later GPU
+            return True  # The driver can compile it for any later GPU.
         return _major(arch) == _major(self.arch)
 
     def __str__(self) -> str:
@@ -54,37 +64,40 @@ class GpuCode(NamedTuple):
 
 
 def gpu_code(path: str) -> Iterator[GpuCode]:
-    """What each piece of GPU code in a library was compiled for, read as it is consumed."""
+    """Yield a record for each piece of GPU code in a library, reading the file lazily."""
     section = _binary.read(path).gpu_code
-    least_header = struct.calcsize(CONTAINER_HEADER)
+    min_header_size = struct.calcsize(CONTAINER_HEADER)
     with BinaryFile(path) as file:
-        at: int | None = section.start
-        while at is not None and at + least_header <= section.end:
-            magic, header, size = file.unpack(CONTAINER_HEADER, at)
-            if magic != MAGIC:  # padding, tens of megabytes of it in some DLLs
-                at = file.find(MAGIC, at + 1, section.end)
+        offset: int | None = section.start
+        while offset is not None and offset + min_header_size <= section.end:
+            magic, header_size, size = file.unpack(CONTAINER_HEADER, offset)
+            if magic != MAGIC:
+                # This is padding, of which some DLLs have tens of megabytes.
+                offset = file.find(MAGIC, offset + 1, section.end)
                 continue
-            end = at + header + size
-            if header < least_header or end > section.end:
+            end = offset + header_size + size
+            if header_size < min_header_size or end > section.end:
                 raise BinaryError("has damaged GPU code")
-            yield from _entries(file, at + header, end)
-            at = end
+            yield from _entries(file, offset + header_size, end)
+            offset = end
 
 
-def _entries(file: BinaryFile, at: int, end: int) -> Iterator[GpuCode]:
-    while at < end:
-        kind, header, size, minor, major, arch, flags = file.unpack(ENTRY_HEADER, at)
-        if header < struct.calcsize(ENTRY_HEADER):
+def _entries(file: BinaryFile, offset: int, end: int) -> Iterator[GpuCode]:
+    """Yield a record for each entry of one fat binary that holds PTX or machine code."""
+    while offset < end:
+        kind, header_size, size, minor, major, arch, flags = file.unpack(ENTRY_HEADER, offset)
+        if header_size < struct.calcsize(ENTRY_HEADER):
             raise BinaryError("has damaged GPU code")
         if kind in (PTX, MACHINE_CODE):
             variant = "".join(letter for flag, letter in VARIANT_FLAGS.items() if flags & flag)
             cuda = _cuda_of_ptx(major, minor) if kind == PTX else (0, 0)
             yield GpuCode(arch, variant, kind == PTX, cuda)
-        at += header + size
+        offset += header_size + size
 
 
 def _cuda_of_ptx(major: int, minor: int) -> tuple[int, int]:
-    return CUDA_OF_PTX.get((major, minor), (major + CUDA_MAJOR_LESS_PTX_MAJOR, minor))
+    """Return the version of CUDA that introduced a version of PTX."""
+    return CUDA_OF_PTX.get((major, minor), (major + PTX_TO_CUDA_MAJOR_OFFSET, minor))
 
 
 def _major(arch: int) -> int:

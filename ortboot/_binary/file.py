@@ -1,4 +1,4 @@
-"""Bounded access to a file that may be damaged, and what the parsers make of it."""
+"""Safe access to a file that may be damaged, and the records that the ELF and PE readers share."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ import stat
 import struct
 from typing import Any, NamedTuple
 
-LARGEST_READ = 4 * 2**20  # no sound header asks for more
-SEARCH_BLOCK = 256 * 2**10
-LONGEST_NAME = 512
-# These say nothing of a file, so no reader may take them for its absence or for damage.
-SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# No sound header asks for more than this in one read.
+MAX_READ_BYTES = 4 * 2**20
+SEARCH_BLOCK_BYTES = 256 * 2**10
+MAX_NAME_BYTES = 512
+# These mean that the process is out of descriptors or memory. They say nothing about a file, so a
+# reader must not take them for its absence or for damage.
+RESOURCE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class BinaryError(ValueError):
-    """Its text completes a sentence that starts with the file's name."""
+    """A file is not a usable library.
+
+    The message is the rest of a sentence that starts with the file's path, such as "is empty".
+    """
 
 
 class WrongProcessor(BinaryError):
@@ -28,6 +33,8 @@ class Forbidden(BinaryError):
 
 
 class Span(NamedTuple):
+    """A range of bytes in a file."""
+
     start: int = 0
     size: int = 0
 
@@ -37,31 +44,49 @@ class Span(NamedTuple):
 
 
 class Binary(NamedTuple):
+    """What the headers of a shared library say.
+
+    Attributes:
+        system: "linux" for an ELF file, or "windows" for a DLL.
+        processor: The architecture, such as "x86_64" or "aarch64".
+        needed: The names of the libraries that it links.
+        strings: Where its constant data is.
+        gpu_code: Where its CUDA fat binaries are.
+        soname: An ELF file's own name for itself.
+        search_path: An ELF file's RPATH and RUNPATH, in which $ORIGIN is not yet replaced.
+        delayed: The names of the libraries that a DLL loads on first use.
+        resources: Where a DLL's resources are, which include its version.
+        linker: The major and minor version of the linker that made a DLL.
+    """
+
     system: str
     processor: str
     needed: tuple[str, ...]
-    strings: Span  # constant data
+    strings: Span
     gpu_code: Span
     soname: str = ""
-    search_path: tuple[str, ...] = ()  # RPATH and RUNPATH, with $ORIGIN left in
-    delayed: tuple[str, ...] = ()  # DLLs that are loaded on first use
+    search_path: tuple[str, ...] = ()
+    delayed: tuple[str, ...] = ()
     resources: Span = Span()
-    linker: tuple[int, ...] = ()  # the version of Microsoft's linker
+    linker: tuple[int, ...] = ()
 
 
 class BinaryFile:
-    """Reads rather than maps, because touching a map past the end of a file raises SIGBUS."""
+    """An open file in which every read is checked, and raises BinaryError if it is out of bounds.
+
+    It does not use mmap, because touching a map beyond the end of a file raises SIGBUS.
+    """
 
     def __init__(self, path: str) -> None:
         try:
             status = os.stat(path)
-            if not stat.S_ISREG(status.st_mode):  # opening a named pipe would block
+            if not stat.S_ISREG(status.st_mode):  # Opening a named pipe would block.
                 raise BinaryError("is not a regular file")
             self._file = open(path, "rb")  # noqa: SIM115
         except PermissionError as cause:
             raise Forbidden("may not be read by this user") from cause
         except OSError as cause:
-            if cause.errno in SHORTAGES:
+            if cause.errno in RESOURCE_ERRNOS:
                 raise
             raise BinaryError(f"cannot be read ({cause.strerror})") from cause
         self.size = status.st_size
@@ -73,11 +98,13 @@ class BinaryFile:
         self._file.close()
 
     def require(self, end: int) -> None:
+        """Raise BinaryError unless the file is at least `end` bytes long."""
         if end > self.size:
             raise BinaryError(f"is truncated ({self.size:,} bytes of at least {end:,})")
 
     def read(self, start: int, size: int) -> bytes:
-        if start < 0 or not 0 <= size <= LARGEST_READ:
+        """Return exactly `size` bytes from the offset `start`."""
+        if start < 0 or not 0 <= size <= MAX_READ_BYTES:
             raise BinaryError("has a damaged header")
         self.require(start + size)
         try:
@@ -90,12 +117,15 @@ class BinaryFile:
         return data
 
     def unpack(self, layout: str, start: int) -> tuple[Any, ...]:
+        """Return the fields of one record, whose layout is a `struct` format."""
         return struct.unpack(layout, self.read(start, struct.calcsize(layout)))
 
     def table(self, layout: str, start: int, count: int) -> list[tuple[Any, ...]]:
+        """Return the fields of each of `count` consecutive records."""
         return list(struct.iter_unpack(layout, self.read(start, struct.calcsize(layout) * count)))
 
-    def string(self, start: int, limit: int = LONGEST_NAME) -> str:
+    def string(self, start: int, limit: int = MAX_NAME_BYTES) -> str:
+        """Return a string that ends with a NUL within `limit` bytes."""
         self.require(start + 1)
         text, end, _ = self.read(start, min(limit, self.size - start)).partition(b"\0")
         if not end:
@@ -103,16 +133,19 @@ class BinaryFile:
         return text.decode("utf-8", "surrogateescape")
 
     def find(self, needle: bytes, start: int, end: int) -> int | None:
+        """Return the offset of the first `needle` between two offsets, or None."""
         end = min(end, self.size)
-        for at in range(start, end, SEARCH_BLOCK):
-            found = self.read(at, min(SEARCH_BLOCK + len(needle), end - at)).find(needle)
-            if found >= 0:
-                return at + found
+        for block_start in range(start, end, SEARCH_BLOCK_BYTES):
+            # The blocks overlap, in case the needle lies across two of them.
+            size = min(SEARCH_BLOCK_BYTES + len(needle), end - block_start)
+            index = self.read(block_start, size).find(needle)
+            if index >= 0:
+                return block_start + index
         return None
 
 
 def file_offset(segments: list[tuple[int, Span]], address: int) -> int:
-    """Translate an address, given where each part of the file is placed in memory."""
+    """Return the offset in the file of a virtual address, given each segment's address and span."""
     for base, span in segments:
         if base <= address < base + span.size:
             return span.start + address - base

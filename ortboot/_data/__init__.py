@@ -1,1 +1,1 @@
-"""Tables. A new release of ONNX Runtime or CUDA changes only these."""
+"""Tables of facts about ONNX Runtime, CUDA and GPUs. A new release should change only these."""

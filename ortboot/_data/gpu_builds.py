@@ -10,21 +10,33 @@ LINUX, LINUX_ARM, WINDOWS = ("linux", "x86_64"), ("linux", "aarch64"), ("windows
 
 
 class Build(NamedTuple):
-    """Consecutive releases that are alike. A lock file may hold any of them."""
+    """A range of consecutive releases that were built alike. A lock file may hold any of them.
+
+    Attributes:
+        cuda: The CUDA major that they are built for.
+        first: The first version in the range.
+        below: The first version after the range, or "" if the range is still open.
+        code: The GPU code that they hold, such as "75 90a +90". A plus sign marks PTX.
+        ptx_minor: The minor of the CUDA that compiled the PTX. The driver must be at least as new.
+        pythons: The lowest and highest minor of Python 3. The highest is None if more may be added.
+        glibc: The lowest minor of glibc 2 that they run on.
+    """
 
     cuda: int
     first: str
-    below: str  # "" while more are to come
-    code: str  # a + marks PTX
-    ptx_minor: int = 0  # of the CUDA that compiled that PTX, which the driver must not be behind
-    pythons: tuple[int, int | None] = (0, None)  # the minors of Python 3; None while more are added
-    glibc: int = 0  # the oldest minor of glibc 2
+    below: str
+    code: str
+    ptx_minor: int = 0
+    pythons: tuple[int, int | None] = (0, None)
+    glibc: int = 0
 
     def gpu_code(self) -> list[GpuCode]:
-        return [_parse(word, (self.cuda, self.ptx_minor)) for word in self.code.split()]
+        """Return `code` as the records that reading the real file would give."""
+        return [_parse_gpu_code(word, (self.cuda, self.ptx_minor)) for word in self.code.split()]
 
 
-# Each is by system and processor, newest first. tests/matrix_builds.py checks those of wheels.
+# Each table lists the builds for a system and processor, newest first. tests/matrix_builds.py
+# checks the tables of wheels against the real files.
 # Where a row's releases differ in `ptx_minor` or `glibc`, it has the highest.
 ORT_WHEELS: Mapping[tuple[str, str], tuple[Build, ...]] = {
     LINUX: (
@@ -45,8 +57,9 @@ ORT_WHEELS: Mapping[tuple[str, str], tuple[Build, ...]] = {
         Build(13, "1.29", "1.32", "89 90a 120a 121a", 0, (11, 14), 34),
     ),
     WINDOWS: (
-        # Left out: 90a, which 1.29 to 1.31 have only for the kernels that are special to Hopper,
-        # and PTX 120, which 1.30 and later have only for the eighth of the kernels that lack 120a.
+        # Two targets are left out on purpose. 1.29 to 1.31 have 90a only for the kernels that are
+        # special to Hopper. 1.30 and later have PTX 120 only for the one kernel in eight that
+        # lacks 120a.
         Build(13, "1.29", "", "75 80 86 89 120a", 0, (11, None)),
         Build(13, "1.27", "1.29", "75 80 86 89 90a 100a 120a +120", 0, (11, 14)),
         Build(12, "1.24", "1.27", "52 61 75 86 89 +90", 8, (11, 14)),
@@ -86,17 +99,18 @@ CUDNN_WHEELS: Mapping[tuple[str, str], tuple[Build, ...]] = {
 # 1.21.1, 1.22.0, 1.26.0 and 1.30.0 for CUDA 12, and the recipes inside those packages.
 ORT_ON_CONDA: Mapping[tuple[str, str], tuple[Build, ...]] = {
     LINUX: (
-        # From the recipes, which ask for what they do with CUDA 12, less 70.
+        # This row comes from the recipes, which ask for the same GPUs as with CUDA 12, except 70.
         Build(13, "1.26", "", "75 80 86 89 90a 100a 120a", 0, (11, None)),
         Build(12, "1.26", "", "70 75 80 86 89 90a 100a 120a", 0, (11, None), 17),
-        # No sample: only the GPUs that the rows on both sides run on.
+        # These releases were not sampled, so the row has only the GPUs that its neighbours share.
         Build(12, "1.22.1", "1.26", "70 80 90a", 0, (10, 13), 17),
         Build(12, "1.21.1", "1.22.1", "50 60 70 80 90 +90", 5, (10, 13), 17),
     ),
 }
 
 
-def _parse(word: str, cuda: tuple[int, int]) -> GpuCode:
+def _parse_gpu_code(word: str, cuda: tuple[int, int]) -> GpuCode:
+    """Parse one word of `Build.code`, such as "86", "90a" or "+120"."""
     arch = word.strip("+af")
     code = GpuCode(int(arch), variant=word.partition(arch)[2])
     return code._replace(ptx=True, cuda=cuda) if word.startswith("+") else code

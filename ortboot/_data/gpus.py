@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-# By compute capability: https://developer.nvidia.com/cuda-gpus
+# The models of each compute capability: https://developer.nvidia.com/cuda-gpus
 # Ti, Super and laptop models are left out where they have the capability of the plain one.
 NAMES = {
     35: "K20, K40",
@@ -34,8 +34,10 @@ NAMES = {
     "RTX 6000 Blackwell",
     121: "GB10, DGX Spark",
 }
-BRANDS = ("nvidia", "geforce", "tesla", "quadro")  # which may stand before a name
-SERIES = ("rtx", "gtx")  # which people leave out
+# These words may stand before a name, and are ignored.
+BRANDS = ("nvidia", "geforce", "tesla", "quadro")
+# People often leave these out, and write "4090" for "RTX 4090".
+SERIES = ("rtx", "gtx")
 
 # The newest CUDA that each driver branch runs. Windows' numbers lie a little above these.
 # https://docs.nvidia.com/cuda/cuda-toolkit-release-notes/#cuda-driver
@@ -70,11 +72,12 @@ CUDA_OF_DRIVER = {
     590: (13, 1),
     595: (13, 2),
 }
-# The same for the releases of Jetson Linux, whose driver has no number of its own.
+# The newest CUDA that each release of Jetson Linux runs. Its driver has no number of its own.
 # https://developer.nvidia.com/embedded/jetpack-archive
 CUDA_OF_JETSON_LINUX = {32: (10, 2), 34: (11, 4), 36: (12, 2), 38: (13, 0)}
 
 
 def first_driver_for(cuda_major: int) -> int | None:
+    """Return the oldest driver branch that runs a CUDA major, or None if the table lacks it."""
     branches = [branch for branch, (major, _) in CUDA_OF_DRIVER.items() if major == cuda_major]
     return min(branches, default=None)

@@ -8,9 +8,17 @@ from ortboot._data import libraries
 
 
 class Packages(NamedTuple):
-    wheel: str  # less the -cuNN that it has before CUDA 13
+    """The names of the packages that hold one library family.
+
+    Attributes:
+        wheel: The name on PyPI, without any suffix such as -cu12.
+        conda: The name on conda-forge.
+        conda_files: The packages that hold the files, if `conda` only depends on them.
+    """
+
+    wheel: str
     conda: str
-    conda_files: tuple[str, ...] = ()  # where `conda` is only a front, those that hold the files
+    conda_files: tuple[str, ...] = ()
 
 
 PACKAGES = {
@@ -26,19 +34,26 @@ PACKAGES = {
     "nvjitlink": Packages("nvidia-nvjitlink", "libnvjitlink"),
     "cudnn": Packages("nvidia-cudnn", "cudnn", ("libcudnn",)),
 }
-STACK = ("cudart", "cublas", "cufft", "curand", "nvrtc", "cudnn")  # what a fresh install needs
-# Their wheels for different CUDA majors install libraries at the same paths.
+# A fresh installation needs these families.
+STACK = ("cudart", "cublas", "cufft", "curand", "nvrtc", "cudnn")
+# The wheels of these for different CUDA majors install their libraries at the same paths.
 SHARE_PATHS = ("nvidia-cudnn", "nvidia-curand", "tensorrt")
 
 FIRST_CUDA_ON_PYPI = 11
-FIRST_CUDA_SPLIT_ON_CONDA = 12  # before it, there is the one package cudatoolkit
-USUAL_CUDA_ON_CONDA = 12  # its ONNX Runtime is as new as that for 13, and runs on more machines
+# Before this major, conda-forge has all the libraries in the one package cudatoolkit.
+FIRST_CUDA_SPLIT_ON_CONDA = 12
+# conda-forge's ONNX Runtime for CUDA 12 is as new as that for 13, and runs on more machines.
+USUAL_CUDA_ON_CONDA = 12
+# Before this major, the name of a wheel ends in a suffix such as -cu12.
 FIRST_CUDA_WITHOUT_SUFFIX = 13
 FIRST_TENSORRT_ON_PYPI = 10
-CUDNN_WITH_UNSHIPPED_PART = "9.20."  # see libraries.CUDNN_FIRST_SHIPPED
+# This release may load a part from another installation. See libraries.CUDNN_FIRST_SHIPPED.
+CUDNN_WITH_UNSHIPPED_PART = "9.20."
 
 
 class Wheel(NamedTuple):
+    """A wheel to install, with a version specifier such as "==9.*"."""
+
     name: str
     versions: str = ""
 
@@ -46,11 +61,11 @@ class Wheel(NamedTuple):
         return self.name + self.versions
 
 
-class Name(NamedTuple):
-    """A wheel's name in parts: "tensorrt-cu12-libs" is ("tensorrt", 12, "-libs")."""
+class WheelName(NamedTuple):
+    """The parts of a wheel's name. "tensorrt-cu12-libs" has "tensorrt", 12 and "-libs"."""
 
     base: str
-    cuda: int = 0  # 0 where the name does not say
+    cuda: int = 0  # This is 0 if the name does not say.
     part: str = ""
 
     def __str__(self) -> str:
@@ -58,7 +73,10 @@ class Name(NamedTuple):
 
 
 def wheel(family: str, cuda: int, major: int = 0) -> Wheel | None:
-    """A family's wheel, if PyPI has one. `major` is the library's own, or 0 for the usual one."""
+    """Return the wheel of a family for a CUDA major, or None if PyPI has none.
+
+    `major` is the major version of cuDNN or TensorRT, or 0 for the usual one.
+    """
     if cuda < FIRST_CUDA_ON_PYPI:
         return None
     if family == "tensorrt":
@@ -77,18 +95,20 @@ def wheel(family: str, cuda: int, major: int = 0) -> Wheel | None:
 
 
 def stack_names(cuda: int) -> list[str]:
+    """Return the names of the wheels that a fresh installation needs for a CUDA major."""
     wheels = (wheel(family, cuda) for family in STACK)
     return [each.name for each in wheels if each]
 
 
-def parse_name(name: str) -> Name:
+def parse_name(name: str) -> WheelName:
+    """Split a wheel's name around its CUDA suffix, if it has one."""
     base, _, rest = name.rpartition("-cu")
     cuda, dash, part = rest.partition("-")
-    return Name(base, int(cuda), dash + part) if base and cuda.isdecimal() else Name(name)
+    return WheelName(base, int(cuda), dash + part) if base and cuda.isdecimal() else WheelName(name)
 
 
 def share_paths(one: str, other: str) -> bool:
-    """Whether two wheels are the same library for different CUDA majors, at the same paths."""
+    """Return whether two wheels are for different CUDA majors, but overwrite each other's files."""
     first, second = parse_name(one), parse_name(other)
     if not (first.cuda and second.cuda):
         return False

@@ -1,4 +1,4 @@
-"""ONNX Runtime's GPU providers, and each option with the first 1.x release that takes it."""
+"""Facts about ONNX Runtime's execution providers: their names, their options and operators."""
 
 from __future__ import annotations
 
@@ -8,21 +8,29 @@ CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 TENSORRT_RTX = "NvTensorRTRTXExecutionProvider"
 CPU = "CPUExecutionProvider"
-GPU_PROVIDERS = (TENSORRT, TENSORRT_RTX, CUDA)  # in their usual order of precedence
+GPU_PROVIDERS = (TENSORRT, TENSORRT_RTX, CUDA)  # This is their usual order of precedence.
 
-CONV_SEARCH_OPTION, STREAM_OPTION = "cudnn_conv_algo_search", "user_compute_stream"
+CONV_SEARCH_OPTION = "cudnn_conv_algo_search"
+STREAM_OPTION = "user_compute_stream"
 
-NEWEST_KNOWN_RELEASE = (
-    1,
-    32,
-)  # on later releases, ONNX Runtime itself judges names that are not listed here
+# On later releases, an option that is not listed here is left for ONNX Runtime to judge.
+NEWEST_KNOWN_RELEASE = (1, 32)
 
 
 class Option(NamedTuple):
-    kind: str | tuple[str, ...]  # see _ort.options.KINDS; or an enum's names in numeric order
+    """An option of a provider.
+
+    Attributes:
+        kind: The kind of value, such as "flag" or "bytes", or an enum's names in numeric order.
+        since: The minor of the first 1.x release that takes the option.
+        before: The value that describes how earlier releases behave, if there is one.
+        tuning: Whether it changes only speed, and not results, memory or streams.
+    """
+
+    kind: str | tuple[str, ...]
     since: int
-    before: str | None = None  # the value that earlier releases behave as
-    tuning: bool = False  # changes speed only; not results, memory or streams
+    before: str | None = None
+    tuning: bool = False
 
 
 OPTIONS = {
@@ -103,11 +111,11 @@ OPTIONS = {
         "trt_bf16_enable": Option("switch", 23, "False"),
     },
 }
-# Today's name: an earlier one, and the release that replaced it.
+# For an option that has been renamed, its earlier name and the 1.x release that replaced that.
 RENAMED = {"gpu_mem_limit": ("cuda_mem_limit", 8), "tunable_op_enable": ("tunable_op_enabled", 15)}
-# Values that released wheels refuse for a while after the name has arrived.
+# Released wheels refuse these values until the given 1.x release, although they know the option.
 VALUE_SINCE = {("prefer_nhwc", "1"): 21}
-# What the CUDA plugin's source reads. It ignores any other name, and yet echoes it.
+# The CUDA plugin reads these options. It ignores any other, but still reports it as set.
 # https://github.com/microsoft/onnxruntime/tree/main/onnxruntime/core/providers/cuda/plugin
 PLUGIN_OPTIONS = (
     *("device_id", "prefer_nhwc", "use_tf32", "sdpa_kernel", "fuse_conv_bias", "enable_cudnn"),
@@ -119,6 +127,8 @@ PLUGIN_OPTIONS = (
 )
 
 
+# The sets below say what kind of work operators do, and so what it costs to run one on the CPU.
+# Whether CUDA has a kernel for an operator is not tabled, but asked of ONNX Runtime.
 CONVOLUTIONS = frozenset(("Conv", "ConvTranspose", "FusedConv", "NhwcConv"))
 # What `onnxruntime.quantization.quantize_dynamic` puts in a model, and what those are fused into.
 DYNAMIC_QUANTISATION_OPERATORS = frozenset(

@@ -1,4 +1,6 @@
-"""What CUDA's error numbers mean, and what to do about each. Driver and runtime share them.
+"""What CUDA's status numbers mean, and what the user can do about each.
+
+The driver and the runtime use the same numbers.
 
 https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TYPES.html
 https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TYPES.html
@@ -30,7 +32,7 @@ SYSTEM_DRIVER_MISMATCH = 803
 COMPAT_NOT_SUPPORTED_ON_DEVICE = 804
 MPS_CONNECTION_FAILED = 805
 UNKNOWN = 999
-# A kernel has gone wrong: by an illegal address, a time-out, an assert, a stack error and so on.
+# These mean that a kernel has failed, as by an illegal address, a time-out or an assertion.
 # Every later call in the process returns the same number.
 KERNEL_FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 
@@ -66,6 +68,7 @@ PTX_TOO_NEW = Problem(
     culprits=("driver",),
 )
 
+# The problem to report for each status.
 PROBLEMS = {
     **dict.fromkeys(KERNEL_FAULTS, CONTEXT_LOST),
     OUT_OF_MEMORY: Problem(
@@ -151,7 +154,7 @@ PROBLEMS = {
         transient=True,
     ),
 }
-# Numbers that mean something only while the driver or a context is being started.
+# While the driver or a context is being started, a few more statuses have a known meaning.
 STARTUP_PROBLEMS = {
     **PROBLEMS,
     NOT_INITIALIZED: Problem(

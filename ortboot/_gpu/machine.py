@@ -1,53 +1,72 @@
-"""This machine as a target, as far as files tell. The driver knows better, but must be started."""
+"""What files show about this machine's NVIDIA driver and GPUs.
+
+The driver itself knows more, but it is slow to start, and a process that has started it can no
+longer fork safely. Nothing here starts it.
+"""
 
 from __future__ import annotations
 
 from ortboot._binary import BinaryError
-from ortboot._data.gpus import CUDA_OF_JETSON_LINUX
 from ortboot._data.libraries import DRIVER_NAMES
 from ortboot._gpu.target import DriverInfo, Gpu, Target, this_python
 from ortboot._system import loader_path
-from ortboot._system.host import Host, version_numbers
+from ortboot._system.host import Host
+
+# https://docs.kernel.org/PCI/sysfs-pci.html
+PCI_DEVICES = "/sys/bus/pci/devices"
+NVIDIA_VENDOR = "0x10de"
+DISPLAY_CLASS = "0x03"
+KERNEL_MODULE_FOLDER = "/proc/driver/nvidia"
+# WSL2 and Jetson have these in place of /dev/nvidia0.
+OTHER_DEVICE_FILES = ("/dev/dxg", "/dev/nvmap")
 
 
 def this_machine(host: Host) -> Target:
+    """Return this machine as a target, with as much of its driver and GPUs as files show."""
     target = this_python(host)
     if host.system not in DRIVER_NAMES:
         return target._replace(has_no_gpu=True)
     path = loader_path.driver_file(host)
-    if not path and not any_sign_of_a_gpu(host):
+    if not path and not _has_any_sign_of_a_gpu(host):
         return target._replace(has_no_gpu=True)
-    return target._replace(driver=driver_from_files(path, host)).with_gpus(_gpus_by_name(host))
+    return target._replace(driver=driver_from_files(path, host)).with_gpus(_gpus_from_files(host))
 
 
 def driver_from_files(path: str, host: Host) -> DriverInfo | None:
-    from ortboot._gpu import names as described
+    """Describe the driver library at a path without loading it. Return None if that fails."""
+    # `names` imports `re` and `difflib`, which are too slow for every start-up.
+    from ortboot._gpu import names
 
     if not path:
         return None
     if host.is_jetson:
-        release = version_numbers(host.read("/etc/nv_tegra_release"))
-        cuda = described.newest_cuda(release[0], CUDA_OF_JETSON_LINUX) if release else None
-        return DriverInfo(cuda, path) if cuda else None
-    name = _release_of_dll(path) if host.system == "windows" else loader_path.driver_release(path)
-    driver = described.parse_driver(name or "")
+        driver = names.parse_jetson_release(host.read("/etc/nv_tegra_release"))
+    elif host.system == "windows":
+        driver = names.parse_driver(_windows_driver_release(path))
+    else:
+        driver = names.parse_driver(loader_path.driver_release(path) or "")
     return driver._replace(path=path) if driver else None
 
 
-def _gpus_by_name(host: Host) -> list[Gpu]:
-    """Newest first, as CUDA numbers them. None if there is any doubt."""
-    from ortboot._gpu import names as described
+def _gpus_from_files(host: Host) -> list[Gpu]:
+    """Return the GPUs that the kernel module lists, newest first as CUDA numbers them.
 
-    names = model_names(host)
-    found = sorted(((described.parse_arch(name) or 0, name) for name in names), reverse=True)
+    Return none at all if a model is unknown, or if CUDA_VISIBLE_DEVICES may have reordered them.
+    """
+    from ortboot._gpu.names import parse_arch
+
+    found = sorted(((parse_arch(name) or 0, name) for name in _model_names(host)), reverse=True)
     archs = {arch for arch, _ in found}
     if 0 in archs or (len(archs) > 1 and "CUDA_VISIBLE_DEVICES" in host.env):
         return []
     return [Gpu(number, name, arch) for number, (arch, name) in enumerate(found)]
 
 
-def _release_of_dll(path: str) -> str:
-    """Driver 560.94 is the file version 32.0.15.6094: the last five digits."""
+def _windows_driver_release(path: str) -> str:
+    """Return the release of a Windows driver library, or "" if it cannot be read.
+
+    It is in the last five digits of the file's version: driver 560.94 has version 32.0.15.6094.
+    """
     from ortboot._binary import pe
 
     try:
@@ -61,64 +80,63 @@ def _release_of_dll(path: str) -> str:
     return f"{digits[:3]}.{digits[3:]}"
 
 
-# https://docs.kernel.org/PCI/sysfs-pci.html
-PCI_DEVICES, NVIDIA_VENDOR, DISPLAY_CLASS = "/sys/bus/pci/devices", "0x10de", "0x03"
-KERNEL_MODULE = "/proc/driver/nvidia"
-OTHER_KINDS = ("/dev/dxg", "/dev/nvmap")  # WSL2 and Jetson have these in place of /dev/nvidia0
-
-
-def count_on_bus(host: Host) -> int | None:
+def count_pci_gpus(host: Host) -> int | None:
+    """Return the number of NVIDIA GPUs on the PCI bus, or None if the bus cannot tell."""
     devices = [f"{PCI_DEVICES}/{name}" for name in host.list(PCI_DEVICES)]
-    if not devices or host.is_jetson:  # a Jetson's GPU is on no bus
+    if not devices or host.is_jetson:  # A Jetson's GPU is not on the PCI bus.
         return None
     nvidia = [path for path in devices if host.read(f"{path}/vendor").strip() == NVIDIA_VENDOR]
     return len([path for path in nvidia if host.read(f"{path}/class").startswith(DISPLAY_CLASS)])
 
 
-def kernel_module(host: Host) -> str:
-    """The running module's release, such as "580.95.05", or ""."""
-    for word in host.read(f"{KERNEL_MODULE}/version").split():
+def kernel_module_release(host: Host) -> str:
+    """Return the release of NVIDIA's kernel module, such as "580.95.05", or "" if not loaded."""
+    for word in host.read(f"{KERNEL_MODULE_FOLDER}/version").split():
         if "." in word and word.replace(".", "").isdecimal():
             return word
     return ""
 
 
 def device_files(host: Host) -> list[str]:
-    """Those of GPUs, such as nvidia0; not nvidiactl."""
+    """Return the names of the GPUs' own files in /dev, such as nvidia0 but not nvidiactl."""
     names = [name for name in host.list("/dev") if name.startswith("nvidia")]
     return [name for name in names if name[len("nvidia") :].isdecimal()]
 
 
-def any_sign_of_a_gpu(host: Host) -> bool:
-    return bool(count_on_bus(host) or device_files(host) or kernel_module(host) or host.is_jetson)
+def _has_any_sign_of_a_gpu(host: Host) -> bool:
+    return bool(
+        count_pci_gpus(host) or device_files(host) or kernel_module_release(host) or host.is_jetson
+    )
 
 
-def model_names(host: Host) -> list[str]:
-    """Such as "Tesla T4", one for each GPU."""
-    lines = [line for text in _descriptions(host) for line in text.splitlines()]
+def _model_names(host: Host) -> list[str]:
+    """Return the model of each GPU, such as "Tesla T4", as the kernel module gives it."""
+    lines = [line for text in _gpu_descriptions(host) for line in text.splitlines()]
     return [line.partition(":")[2].strip() for line in lines if line.startswith("Model:")]
 
 
 def process_has_used_gpu(host: Host) -> bool:
-    """Whether this process, or one that it was forked from, has used a GPU."""
+    """Return whether this process, or one that it was forked from, has mapped a GPU's device."""
     maps = host.read("/proc/self/maps")
-    return any(path in maps for path in ("/dev/nvidiactl", *OTHER_KINDS))
+    return any(path in maps for path in ("/dev/nvidiactl", *OTHER_DEVICE_FILES))
 
 
-def shows_a_gpu(cuda_visible_devices: str, host: Host) -> bool:
-    """CUDA reads the list up to its first bad entry, and refuses one that repeats itself.
+def leaves_a_gpu_visible(cuda_visible_devices: str, host: Host) -> bool:
+    """Return whether a value of CUDA_VISIBLE_DEVICES selects at least one of the host's GPUs.
 
+    CUDA reads the list up to its first bad entry, and refuses a list that repeats an entry.
     https://docs.nvidia.com/cuda/cuda-programming-guide/05-appendices/environment-variables.html
     """
     entries = [entry.strip() for entry in cuda_visible_devices.split(",")]
     if len(set(entries)) < len(entries):
         return False
     if entries[0].isdecimal():
-        return int(entries[0]) < (len(device_files(host)) or count_on_bus(host) or 1)
+        return int(entries[0]) < (len(device_files(host)) or count_pci_gpus(host) or 1)
     is_a_uuid = entries[0].startswith("GPU-")
-    return is_a_uuid and any(entries[0] in text for text in _descriptions(host))
+    return is_a_uuid and any(entries[0] in text for text in _gpu_descriptions(host))
 
 
-def _descriptions(host: Host) -> list[str]:
-    gpus = f"{KERNEL_MODULE}/gpus"
+def _gpu_descriptions(host: Host) -> list[str]:
+    """Return the text in which the kernel module describes each GPU."""
+    gpus = f"{KERNEL_MODULE_FOLDER}/gpus"
     return [host.read(f"{gpus}/{name}/information") for name in host.list(gpus)]

@@ -1,1 +1,7 @@
-"""What to load, and what stands in the way. Reads the installation's files; changes nothing."""
+"""Finding and loading the NVIDIA libraries that the installed ONNX Runtime needs.
+
+`resolver.resolve` does the finding, by reading files only. It lists what is needed (`needs`), walks
+through the folders (`search`), and checks each copy that it meets (`candidates`, `cudnn`). The
+result is a `Resolution` (`plan`), with the files to load and any problems (`problems`,
+`ort_problems`). `compatibility` then says whether those files can run on a given driver and GPU.
+"""

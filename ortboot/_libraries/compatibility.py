@@ -1,4 +1,4 @@
-"""Whether an installation can run on a target's driver and GPU."""
+"""Checking whether the chosen ONNX Runtime and cuDNN can run on a target's driver and GPUs."""
 
 from __future__ import annotations
 
@@ -16,19 +16,20 @@ from ortboot._system.host import Host, version_numbers
 
 
 def problems(resolution: Resolution, target: Target) -> Iterator[Problem]:
-    """Those of the driver, and of each GPU."""
+    """Yield the problems with the target's driver, and then those with each kind of GPU."""
     yield from driver_problems(resolution, target)
-    for one in target.split_by_arch():
-        yield from gpu_problems(resolution, one)
+    for one_gpu in target.split_by_arch():
+        yield from gpu_problems(resolution, one_gpu)
 
 
 def driver_problems(resolution: Resolution, target: Target) -> Iterator[Problem]:
+    """Yield a problem if the driver is too old for ONNX Runtime's CUDA, or for cuDNN's."""
     cuda, driver = resolution.ort.cuda, target.driver
     if driver is None or driver.cuda is None:
         return
-    supports = "The NVIDIA driver supports CUDA {}.{}".format(*driver.cuda)
+    driver_supports = "The NVIDIA driver supports CUDA {}.{}".format(*driver.cuda)
     if target.driver_runs(cuda):
-        yield from _cudnn_is_too_new(resolution, target, supports)
+        yield from _check_cudnn_against_driver(resolution, target, driver_supports)
         return
     branch = gpus.first_driver_for(cuda)
     to_branch = f" to {branch} or later" if branch else ""
@@ -39,11 +40,12 @@ def driver_problems(resolution: Resolution, target: Target) -> Iterator[Problem]
         )
     if driver.path:
         evidence.append(f"Driver library: {driver.path}")
-    summary = f"{supports}, but this ONNX Runtime is built for CUDA {cuda}."
+    summary = f"{driver_supports}, but this ONNX Runtime is built for CUDA {cuda}."
     yield Problem("driver-too-old", summary, tuple(evidence), predicted=True)
 
 
 def no_such_gpu(device_id: int, found: Sequence[Gpu], env: Mapping[str, str]) -> Problem:
+    """Return the problem for a device number that is not among the GPUs that were found."""
     summary = f"There is no GPU {device_id}; this process sees {len(found)}, numbered from 0."
     evidence = [str(gpu) for gpu in found]
     visible = env.get("CUDA_VISIBLE_DEVICES")
@@ -53,55 +55,69 @@ def no_such_gpu(device_id: int, found: Sequence[Gpu], env: Mapping[str, str]) ->
 
 
 def gpu_problems(resolution: Resolution, target: Target) -> list[Problem]:
-    """At most one: a fix for ONNX Runtime brings a cuDNN that suits the GPU too."""
+    """Return a problem if ONNX Runtime or cuDNN has no code that runs on the target's first GPU.
+
+    There is at most one, because a fix for ONNX Runtime also brings a cuDNN that suits the GPU.
+    """
     ort = resolution.ort
-    own = _file_problems(str(ort), ort.provider, target) if ort.provider else []
-    return own or cudnn_problems(resolution, target)
+    ort_problems = _file_problems(str(ort), ort.provider, target) if ort.provider else []
+    return ort_problems or cudnn_problems(resolution, target)
 
 
 def cudnn_problems(resolution: Resolution, target: Target) -> list[Problem]:
+    """Return a problem if the chosen cuDNN has no code that runs on the target's first GPU."""
     kernels = cudnn_kernels(resolution)
     found = _file_problems("This cuDNN", kernels.path, target) if kernels else []
     return [problem._replace(culprits=("cudnn",)) for problem in found]
 
 
 def cudnn_kernels(resolution: Resolution) -> LibraryFile | None:
+    """Return the part of the chosen cuDNN whose code shows which GPUs it supports, if any."""
     for file in resolution.files:
         if libraries.stem_of(file.name) in libraries.CUDNN_KERNELS:
             return file
     return None
 
 
-def cudnn_cuda(resolution: Resolution) -> int:
-    """A cuDNN for a later CUDA than ONNX Runtime's is taken only with that CUDA's cuBLASLt."""
+def _cudnn_cuda_major(resolution: Resolution) -> int:
+    """Return the chosen cuDNN's CUDA major if it is above ONNX Runtime's, or else ORT's own.
+
+    Such a cuDNN is chosen only together with its own cuBLASLt, so the highest cuBLAS major tells.
+    """
     names = [file.name for file in resolution.files if libraries.family_of(file.name) == "cublas"]
     return max(map(libraries.major_of, names), default=0)
 
 
 def gpu_code_problems(
-    name: str, holder: str, code: Iterable[GpuCode], target: Target
+    name: str, location: str, code: Iterable[GpuCode], target: Target
 ) -> list[Problem]:
-    """One if none of the code will run. None if any will, or in doubt.
+    """Return a problem if it is certain that none of some GPU code will run on the target.
 
-    The code is read from a file that is installed, or from a table for one that is to be.
+    Args:
+        name: What the summary calls the library, such as "This cuDNN".
+        location: What the evidence calls it, which is usually its path.
+        code: Its GPU code, as read from its file, or from a table if it is not installed.
+        target: The driver, and the GPU to check.
     """
-    gpu, seen = target.gpu, set()
+    gpu = target.gpu
     if gpu is None or not gpu.arch:
         return []
+    seen = set()
     for piece in code:
         if piece.runs_on(gpu.arch) and target.driver_compiles(piece.cuda):
             return []
         seen.add(piece)
     if not seen:
         return []
-    contents = f"{holder} has {', '.join(dict.fromkeys(map(str, sorted(seen))))}."
+    contents = f"{location} has {', '.join(dict.fromkeys(map(str, sorted(seen))))}."
     too_new = [piece.cuda for piece in seen if piece.runs_on(gpu.arch)]
     if not too_new:
         summary = f"{name} has no code for {gpu}."
         return [Problem("gpu-unsupported", summary, (contents,), predicted=True)]
 
-    assert target.driver and target.driver.cuda  # or nothing would be too new for it
-    needed, supported = ("{}.{}".format(*cuda) for cuda in (min(too_new), target.driver.cuda))
+    assert target.driver and target.driver.cuda, "Nothing is too new for an unknown driver."
+    needed = "{}.{}".format(*min(too_new))
+    supported = "{}.{}".format(*target.driver.cuda)
     summary = (
         f"{name} has only PTX of CUDA {needed} for {gpu}, "
         f"but the NVIDIA driver supports CUDA {supported}."
@@ -111,24 +127,29 @@ def gpu_code_problems(
 
 
 def _file_problems(name: str, path: str, target: Target) -> list[Problem]:
+    """Check the GPU code in a file. One that cannot be parsed gets the benefit of the doubt."""
     try:
         return gpu_code_problems(name, path, fatbin.gpu_code(path), target)
     except BinaryError:
         return []
 
 
-def _cudnn_is_too_new(resolution: Resolution, target: Target, supports: str) -> Iterator[Problem]:
-    kernels, cuda = cudnn_kernels(resolution), cudnn_cuda(resolution)
+def _check_cudnn_against_driver(
+    resolution: Resolution, target: Target, driver_supports: str
+) -> Iterator[Problem]:
+    """Yield a problem if the chosen cuDNN is for a newer CUDA than the driver runs."""
+    kernels, cuda = cudnn_kernels(resolution), _cudnn_cuda_major(resolution)
     if kernels is None or target.driver_runs(cuda):
         return
     evidence = (
         f"It is in {os.path.dirname(kernels.path)}.",
         "A process has one cuDNN. Call ortboot.preload() before importing torch.",
     )
-    summary = f"{supports}, but the cuDNN in this process is for CUDA {cuda}."
+    summary = f"{driver_supports}, but the cuDNN in this process is for CUDA {cuda}."
     yield Problem("driver-too-old", summary, evidence, culprits=("cudnn",), predicted=True)
 
 
 def _has_compat_driver(host: Host, branch: int) -> bool:
+    """Return whether NVIDIA's forward-compatible driver is installed, at this branch or later."""
     names = [name for name in host.list(COMPAT_FOLDER) if name.startswith("libcuda.so.")]
     return any(version_numbers(name) >= (branch,) for name in names)

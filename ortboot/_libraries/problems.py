@@ -1,116 +1,159 @@
-"""Putting into words the needs for which no sound copy was found."""
+"""Explaining why no usable copy of a required library was found."""
 
 from __future__ import annotations
 
 import os
-from typing import Mapping, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from ortboot._data import libraries
 from ortboot._errors import ErrorCode, Problem
 from ortboot._libraries.candidates import Flaw
 from ortboot._libraries.needs import Need
-from ortboot._libraries.search import GIVEN_SOURCES, Folder
+from ortboot._libraries.search import USER_SOURCES, Folder
 from ortboot._system import limits
 from ortboot._system.host import list_folder
 from ortboot._system.ort_install import OrtInstall
 
-VERDICTS = {
+# Each of these ends the sentence "ONNX Runtime needs ..., but".
+SUMMARY_ENDINGS: Mapping[ErrorCode, str] = {
     "library-missing": "no copy was found",
     "library-mismatch": "what was found is for another version",
     "library-broken": "what was found cannot be loaded",
     "process-limit": "this process is kept from it",
 }
-DOCTOR_LISTS_ALL = "`ortboot doctor -v` lists every folder."
-NVIDIAS_FOLDERS = ("nvidia", "cuda", "cudnn", "libcudnn", "tensorrt")  # how their names start
-LIBRARY_FOLDERS = ("lib", "lib64", "bin")
-# What major_of() gives for libcudart.so, and for the 32-bit cudart32_110.dll.
-NOT_A_VERSION = (0, 32)
+DOCTOR_REFERRAL = "`ortboot doctor -v` lists every folder."
+NVIDIA_FOLDER_PREFIXES = ("nvidia", "cuda", "cudnn", "libcudnn", "tensorrt")
+LIBRARY_FOLDER_NAMES = ("lib", "lib64", "bin")
+# `major_of` returns these for libcudart.so and for the 32-bit cudart32_110.dll.
+FALSE_MAJORS = (0, 32)
 
 
-def problems(
+class _UnmetNeed(NamedTuple):
+    """A required family, with what the search found in place of a usable copy."""
+
+    need: Need
+    flaws: Sequence[Flaw]
+    # If there was no copy at all, this may be the path of the same library at another major.
+    other_version: str
+
+
+def explain_unmet_needs(
     ort: OrtInstall,
-    unmet: Mapping[Need, Sequence[Flaw]],
-    folders: Sequence[Folder],
-    closed: Sequence[Folder],
+    flaws_by_need: Mapping[Need, Sequence[Flaw]],
+    searched: Sequence[Folder],
+    unreadable: Sequence[Folder],
 ) -> list[Problem]:
-    """One for each kind of fault, naming every library that has it."""
-    unmet = {need: [*_shut_out(need, closed, flaws), *flaws] for need, flaws in unmet.items()}
-    required = [need for need in unmet if need.required]
-    optional = [need for need in unmet if not need.required]
-    other_versions = {need: _other_version(need, folders) for need in required if not unmet[need]}
-    if_absent: ErrorCode = (
-        "library-mismatch" if _is_another_stack(other_versions) else "library-missing"
+    """Return one problem for each error code, which names every library with that fault.
+
+    Args:
+        ort: The ONNX Runtime that needs the libraries.
+        flaws_by_need: For each need that was not met, the flaw of each copy that was found.
+        searched: The folders that the search looked in.
+        unreadable: The folders that the search was not allowed to look in.
+    """
+    unmet = []
+    for need, flaws in flaws_by_need.items():
+        if need.required:
+            all_flaws = [*_permission_flaws(need, unreadable, found_a_copy=bool(flaws)), *flaws]
+            other_version = "" if all_flaws else _find_other_version(need, searched)
+            unmet.append(_UnmetNeed(need, all_flaws, other_version))
+
+    absent = [each for each in unmet if not each.flaws]
+    code_if_absent: ErrorCode = "library-mismatch" if _is_other_cuda(absent) else "library-missing"
+    by_code: dict[ErrorCode, list[_UnmetNeed]] = {}
+    for each in unmet:
+        code = each.flaws[0].code if each.flaws else code_if_absent
+        by_code.setdefault(code, []).append(each)
+
+    # Optional families are listed as culprits too, so that one fix can install them all.
+    optional = [need.family for need in flaws_by_need if not need.required]
+    return [_problem(ort, code, group, optional, searched) for code, group in by_code.items()]
+
+
+def _problem(
+    ort: OrtInstall,
+    code: ErrorCode,
+    unmet: Sequence[_UnmetNeed],
+    optional_families: Sequence[str],
+    searched: Sequence[Folder],
+) -> Problem:
+    """Return the problem for all the needs that have failed with the same code."""
+    names = [name for each in unmet for name in _names_to_report(each)]
+    flaws = [flaw for each in unmet for flaw in each.flaws]
+
+    evidence = [f"{flaw.path} {flaw.reason}." for flaw in flaws]
+    for each in unmet:
+        if each.other_version:
+            evidence.append(f"{each.other_version} is another version.")
+    if code == "library-missing":
+        sources = dict.fromkeys(["wheel", *(folder.source for folder in searched)])
+        evidence.append(f"Looked in: {', '.join(sources)}.")
+    evidence += [flaw.remedy for flaw in flaws if flaw.remedy]
+
+    return Problem(
+        code,
+        f"{ort} needs {', '.join(names)}, but {SUMMARY_ENDINGS[code]}.",
+        tuple(dict.fromkeys(evidence)),
+        culprits=(*(each.need.family for each in unmet), *optional_families),
+        predicted=all(each.flaws[0].waivable for each in unmet if each.flaws),
+        referral=DOCTOR_REFERRAL if code == "library-missing" else "",
     )
 
-    by_code: dict[ErrorCode, list[Need]] = {}
-    for need in required:
-        code = unmet[need][0].code if unmet[need] else if_absent
-        by_code.setdefault(code, []).append(need)
 
-    result = []
-    for code, needs in by_code.items():
-        names = [name for need in needs for name in _names_to_give(need, unmet[need])]
-        evidence = [f"{flaw.path} {flaw.reason}." for need in needs for flaw in unmet[need]]
-        for need in needs:
-            if other_versions.get(need):
-                evidence.append(f"{other_versions[need]} is another version.")
-        if code == "library-missing":
-            sources = dict.fromkeys(["wheel", *(folder.source for folder in folders)])
-            evidence.append(f"Looked in: {', '.join(sources)}.")
-        evidence += [flaw.remedy for need in needs for flaw in unmet[need] if flaw.remedy]
-        problem = Problem(
-            code,
-            f"{ort} needs {', '.join(names)}, but {VERDICTS[code]}.",
-            tuple(dict.fromkeys(evidence)),
-            culprits=tuple(need.family for need in needs + optional),  # one fix can bring them all
-            predicted=all(unmet[need][0].waivable for need in needs if unmet[need]),
-            referral=DOCTOR_LISTS_ALL if code == "library-missing" else "",
-        )
-        result.append(problem)
-    return result
+def _names_to_report(unmet: _UnmetNeed) -> tuple[str, ...]:
+    """Return the file names by which the summary refers to a need."""
+    if unmet.flaws and unmet.flaws[0].missing:
+        return unmet.flaws[0].missing
+    if unmet.need.family == "cudnn":
+        return (unmet.need.main_name,)  # Its many parts would crowd out the other libraries.
+    return unmet.need.names
 
 
-def _shut_out(need: Need, closed: Sequence[Folder], flaws: Sequence[Flaw]) -> list[Flaw]:
-    """A library is not called missing while a folder that may well hold it cannot be read."""
-    reason = "may not be read by this user"
-    result = []
-    for folder in closed:
-        is_given = folder.source in GIVEN_SOURCES
-        is_preferred = is_given or folder.source == "wheel"  # to whichever copy has those flaws
-        if (is_given or _may_hold(folder.path, need.family)) and (is_preferred or not flaws):
-            result.append(Flaw("process-limit", folder.path, reason, remedy=limits.GRANT_ACCESS))
-    return result
+def _permission_flaws(need: Need, unreadable: Sequence[Folder], found_a_copy: bool) -> list[Flaw]:
+    """Return a flaw for each unreadable folder that is the likely reason for an unmet need.
+
+    A library should not be called missing while a folder that may well hold it cannot be read.
+    """
+    flaws = []
+    for folder in unreadable:
+        named_by_user = folder.source in USER_SOURCES
+        if not named_by_user and not _may_hold(folder.path, need.family):
+            continue
+        # A faulty copy is the better explanation, unless this folder would have been preferred.
+        if named_by_user or folder.source == "wheel" or not found_a_copy:
+            reason = "may not be read by this user"
+            flaws.append(
+                Flaw("process-limit", folder.path, reason, remedy=limits.PERMISSION_REMEDY)
+            )
+    return flaws
 
 
 def _may_hold(folder: str, family: str) -> bool:
-    *_, parent, name = ["", "", *(part for part in folder.lower().split(os.sep) if part)]
-    if name in LIBRARY_FOLDERS:
-        return _may_hold(os.path.dirname(folder), family)
-    if parent == "nvidia":  # one wheel's folder, or the one that CUDA 13's wheels share
+    """Guess from a folder's path whether a family's libraries are in or below it."""
+    parent_folder, name = os.path.split(folder.lower().rstrip(os.sep))
+    if name in LIBRARY_FOLDER_NAMES:
+        return _may_hold(parent_folder, family)
+    if os.path.basename(parent_folder) == "nvidia":
+        # Each wheel has a folder here, except that the wheels of CUDA 13 share nvidia/cu13.
         is_shared = name[len("cu") :].isdecimal()
         return is_shared or name.endswith("runtime" if family == "cudart" else family)
-    return name.startswith(NVIDIAS_FOLDERS)
+    return name.startswith(NVIDIA_FOLDER_PREFIXES)
 
 
-def _names_to_give(need: Need, flaws: Sequence[Flaw]) -> tuple[str, ...]:
-    if flaws and flaws[0].absent:
-        return flaws[0].absent
-    return need.headline
+def _is_other_cuda(absent: Sequence[_UnmetNeed]) -> bool:
+    """Return whether the libraries that are absent are all installed for another CUDA major."""
+    # Many programs bring a CUDA runtime along, so that alone does not show an installation.
+    has_a_large_library = any(each.need.family in ("cublas", "cudnn") for each in absent)
+    return has_a_large_library and all(each.other_version for each in absent)
 
 
-def _is_another_stack(other_versions: Mapping[Need, str]) -> bool:
-    # A stray CUDA runtime, which many programs bring along, is not a stack of another major.
-    has_a_large_library = any(need.family in ("cublas", "cudnn") for need in other_versions)
-    return has_a_large_library and all(other_versions.values())
-
-
-def _other_version(need: Need, folders: Sequence[Folder]) -> str:
-    """The path of the same library at another major, or ""."""
-    stem, major = libraries.stem_of(need.front), libraries.major_of(need.front)
+def _find_other_version(need: Need, folders: Sequence[Folder]) -> str:
+    """Return the path of the needed library at another major version, or "" if there is none."""
+    stem, major = libraries.stem_of(need.main_name), libraries.major_of(need.main_name)
     for folder in folders:
         for name in list_folder(folder.path):
             if libraries.stem_of(name) != stem:
                 continue
-            if libraries.major_of(name) not in (major, *NOT_A_VERSION):
+            if libraries.major_of(name) not in (major, *FALSE_MAJORS):
                 return os.path.join(folder.path, name)
     return ""

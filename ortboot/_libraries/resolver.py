@@ -7,11 +7,10 @@ import os
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
 from ortboot._data import libraries
-from ortboot._data.releases import PROVIDER_FILES
 from ortboot._errors import Problem, ignored_codes, is_waived, root_cause_first, waiver_note
-from ortboot._libraries import candidates, needs, ort_problems
-from ortboot._libraries.candidates import Candidate, Copy, Flaw, Place
-from ortboot._libraries.needs import Need
+from ortboot._libraries import candidates, ort_problems
+from ortboot._libraries.candidates import Candidate, Copy, Flaw, Location
+from ortboot._libraries.needs import Need, group_by_family, needs_of
 from ortboot._libraries.plan import (
     ALREADY_LOADED,
     LibraryFile,
@@ -21,98 +20,77 @@ from ortboot._libraries.plan import (
     Resolution,
     to_libraries,
 )
-from ortboot._libraries.search import GIVEN_SOURCES, Folder, Search
+from ortboot._libraries.search import USER_SOURCES, Folder, Search
 from ortboot._system import loader_path, modules
 from ortboot._system.host import Host, path_entries
 from ortboot._system.ort_install import OrtInstall
 
 
 class WithoutTorch(NamedTuple):
-    """Take torch's libraries only on their merits, and its cuDNN not at all if that is named."""
+    """An instruction to check torch's libraries as strictly as anyone else's.
+
+    Attributes:
+        cudnn_folder: If this is set, the cuDNN in that folder is rejected outright.
+        reason: Why it is rejected, as the rest of a sentence that starts with the folder.
+    """
 
     cudnn_folder: str = ""
-    reason: str = ""  # completes a sentence that starts with the folder
+    reason: str = ""
 
 
 def resolve(
     request: LibraryRequest, host: Host, ort: OrtInstall, without_torch: WithoutTorch | None = None
 ) -> Resolution:
+    """Choose the libraries to load for an ONNX Runtime, and list what is wrong. Load nothing."""
+    problems = ort_problems.installation_problems(ort, host)
+
     search = Search(host, ort, request.search_paths)
-    chooser = _Chooser(host, ort, search, without_torch)
-    problems = list(ort_problems.problems(ort, host))
-    chooser.meet(needs.needs_of(host.system, ort, request))
-    problems += chooser.problems()
-    if ort.provider:
-        problems += _other_problems(request, host, ort)
+    selection = _Selection(host, ort, search, without_torch)
+    selection.add(needs_of(host.system, ort, request))
+    files = selection.files()
+
+    problems += selection.problems()
+    if ort.provider and request.tensorrt:
+        problems += ort_problems.tensorrt_problems(ort, host)
+    if ort.provider and host.system == "windows":
+        problems += ort_problems.msvc_problems(ort, host)
     waived = tuple(problem for problem in problems if is_waived(problem, host.env))
-    standing = root_cause_first(problem for problem in problems if problem not in waived)
+    remaining = root_cause_first(problem for problem in problems if problem not in waived)
 
     notes = (
-        *_useless_paths(request, host),
-        *ort_problems.notes(ort, problems),
-        *chooser.notes(),
+        *_notes_on_bad_folders(request, host),
+        *ort_problems.installation_notes(ort, problems),
+        *selection.notes(),
         *(waiver_note(problem) for problem in waived),
     )
-    files = chooser.files()
-    plan = Plan(to_libraries(files), chooser.rejected(), notes)
-    on_loan = 0 if without_torch else _on_loan_from_torch(files, host, ort, search)
-    return Resolution(request, host, ort, files, plan, standing, waived, on_loan)
+    plan = Plan(to_libraries(files), selection.rejected(), notes)
+    torch_cuda = 0 if without_torch else _borrowed_torch_cuda(files, host, ort, search)
+    return Resolution(request, host, ort, files, plan, remaining, waived, torch_cuda)
 
 
-def _on_loan_from_torch(
-    files: Sequence[LibraryFile], host: Host, ort: OrtInstall, search: Search
-) -> int:
-    site = modules.torch_site(host)
-    cuda = modules.torch_cuda_major(site) if site else 0
-    runs_wherever_ort_does = (
-        cuda == ort.cuda and cuda not in libraries.CUDAS_WHOSE_CUDNN_DROPPED_GPUS
-    )
-    if not cuda or runs_wherever_ort_does or host.torch_is_imported:
-        return 0
-    folders = search.torch_folders()
-    for file in files:
-        is_shared = libraries.family_of(file.name) in libraries.SAME_NAME_IN_EVERY_CUDA
-        was_our_choice = file.source not in (ALREADY_LOADED, *GIVEN_SOURCES)
-        if is_shared and was_our_choice and os.path.dirname(file.path) in folders:
-            return cuda
-    return 0
+class _Selection:
+    """The copies that have been chosen so far, and the flaws of those that were rejected."""
 
-
-def _useless_paths(request: LibraryRequest, host: Host) -> Iterator[str]:
-    for path in request.search_paths:
-        if not os.path.isdir(path):
-            yield f"search_paths: {path} is not a folder."
-    for entry in filter(None, path_entries(host.env, "ORTBOOT_PATH")):
-        path = os.path.expanduser(entry)
-        if not (os.path.isabs(path) and os.path.isdir(path)):
-            yield f"ORTBOOT_PATH: {entry} is not the absolute path of a folder."
-
-
-def _other_problems(request: LibraryRequest, host: Host, ort: OrtInstall) -> Iterator[Problem]:
-    if request.tensorrt and not ort.tensorrt:
-        name = PROVIDER_FILES[host.system].format("tensorrt")
-        yield Problem("library-missing", f"{ort} has no usable {name}.")
-    if host.system == "windows":
-        yield from ort_problems.msvc_problems(ort, host)
-
-
-class _Chooser:
     def __init__(
         self, host: Host, ort: OrtInstall, search: Search, without_torch: WithoutTorch | None
     ) -> None:
-        self._host, self._ort, self._search, self._without_torch = host, ort, search, without_torch
-        self._unread_folders = search.folders()
+        self._host = host
+        self._ort = ort
+        self._search = search
+        self._without_torch = without_torch
+        self._folder_stream = search.folders()
         if without_torch:
-            self._unread_folders = (folder._replace(torch=False) for folder in search.folders())
-        self._files: dict[str, LibraryFile] = {}  # by lower-case name, as Windows ignores case
+            self._folder_stream = (each._replace(used_by_torch=False) for each in search.folders())
+        # The keys are file names in lower case, because Windows ignores case.
+        self._files: dict[str, LibraryFile] = {}
         self._flaws: dict[Need, list[Flaw]] = {}
         self._unmet: list[Need] = []
         self._notes: list[str] = []
 
-    def meet(self, wanted: Sequence[Need]) -> None:
-        """Choose a copy for each need, and then for whatever that copy needs."""
-        for need in wanted:
-            if self._is_settled(need):
+    def add(self, needs: Sequence[Need]) -> None:
+        """Choose a copy for each need, and then for whatever that copy needs in turn."""
+        for need in needs:
+            if self._was_searched_for(need):
                 continue
             candidate = self._choose(need)
             if not candidate or candidate.flaw:
@@ -120,47 +98,51 @@ class _Chooser:
             if candidate:
                 self._notes += candidate.notes
                 self._files.update({file.name.lower(): file for file in candidate.files})
-                self.meet(self._dependencies(need, candidate))
+                self.add(self._dependencies(need, candidate))
 
     def files(self) -> tuple[LibraryFile, ...]:
+        """Return the files to load, in order."""
         files = _in_load_order(self._files)
-        return tuple(file for file in files if not _is_left_to_cufft(file, files, self._host))
+        return tuple(file for file in files if not _can_be_left_to_cufft(file, files, self._host))
 
     def rejected(self) -> tuple[Rejection, ...]:
+        """Return each copy that was turned down, with the reason."""
         flaws = itertools.chain.from_iterable(self._flaws.values())
         return tuple(dict.fromkeys(Rejection(flaw.path, flaw.reason) for flaw in flaws))
 
     def notes(self) -> list[str]:
-        absent = [need.front for need in self._unmet if not need.required]
+        """Return the remarks on the chosen copies, and on optional libraries that are missing."""
+        absent = [need.main_name for need in self._unmet if not need.required]
         return self._notes + [f"No usable {name} was found; few models need it." for name in absent]
 
     def problems(self) -> list[Problem]:
+        """Return the problems of the required libraries for which no sound copy was found."""
         if not any(need.required for need in self._unmet):
             return []
-        from ortboot._libraries import problems as library_problems
+        # A sound installation does not pay for this import.
+        from ortboot._libraries.problems import explain_unmet_needs
 
         unmet = {need: self._flaws[need] for need in self._unmet}
-        folders, closed = list(self._folders()), self._search.closed_folders()
-        return library_problems.problems(self._ort, unmet, folders, closed)
+        folders = list(self._folders())
+        return explain_unmet_needs(self._ort, unmet, folders, self._search.unreadable_folders())
 
     def _folders(self) -> Iterator[Folder]:
-        """The search from its start, with no folder looked for twice."""
-        self._unread_folders, folders = itertools.tee(self._unread_folders)
+        """Return the search's folders from the start, without looking any of them up again."""
+        self._folder_stream, folders = itertools.tee(self._folder_stream)
         return folders
 
-    def _is_settled(self, need: Need) -> bool:
+    def _was_searched_for(self, need: Need) -> bool:
+        """Return whether an earlier need has already found these files, or failed to."""
         if all(name.lower() in self._files for name in need.names):
             return True
         return any(set(need.names) <= set(other.names) for other in self._unmet)
 
     def _choose(self, need: Need) -> Candidate | None:
-        """The first sound copy; failing that, the first whose flaw the user has waived."""
-        flaws, waived = self._flaws.setdefault(need, []), []
+        """Return the first sound copy, or else the first whose flaw the user has waived."""
+        flaws = self._flaws.setdefault(need, [])
+        waived = []
         for copy in self._copies(need):
-            candidate = candidates.judge(need, copy, self._host, self._ort.cuda)
-            if candidate.cured_by and self._choose(Need("cublas", candidate.cured_by)):
-                candidate = candidate._replace(flaw=None)
-            candidate = candidate._replace(flaw=self._shunned(need, copy) or candidate.flaw)
+            candidate = self._check(need, copy)
             if not candidate.flaw:
                 self._note_if_torch_expects_another(candidate.files[-1])
                 return candidate
@@ -169,73 +151,91 @@ class _Chooser:
                 waived.append(candidate)
         return waived[0] if waived else None
 
-    def _shunned(self, need: Need, copy: Copy) -> Flaw | None:
-        if not self._without_torch or need.family != "cudnn":
-            return None
-        folder, reason = self._without_torch
-        is_there = any(place.folder.path == folder for place in copy.values())
-        return Flaw("library-mismatch", folder, reason) if is_there else None
+    def _check(self, need: Need, copy: Copy) -> Candidate:
+        """Check a copy's files, and then apply the two special rules for torch's cuDNN."""
+        candidate = candidates.check(need, copy, self._host, self._ort.cuda)
+        if candidate.extra_cublas and self._choose(Need("cublas", (candidate.extra_cublas,))):
+            candidate = candidate._replace(flaw=None)
+        if self._without_torch and need.family == "cudnn":
+            folder, reason = self._without_torch
+            if any(location.folder.path == folder for location in copy.values()):
+                candidate = candidate._replace(flaw=Flaw("library-mismatch", folder, reason))
+        return candidate
 
     def _copies(self, need: Need) -> Iterator[Copy]:
-        in_process: Copy = {}
+        """Yield the copies of a family that can be found, the most preferred first."""
+        loaded: Copy = {}
         for name in need.names:
-            path = candidates.loaded_copy(name, self._host)
+            path = self._host.find_loaded(name)
             if path:
-                in_process[name] = Place(path, Folder(os.path.dirname(path), "beside loaded"))
-        homes = [place.folder for place in in_process.values()]
-        if len(in_process) == len(need.names):  # there is nothing left to choose
-            yield {**candidates.gather(need, homes), **in_process}
+                loaded[name] = Location(path, Folder(os.path.dirname(path), "beside loaded"))
+        beside_loaded = [location.folder for location in loaded.values()]
+        if len(loaded) == len(need.names):
+            # A load cannot be undone, so there is nothing left to choose.
+            yield {**candidates.find_copy(need, beside_loaded), **loaded}
             return
 
-        seen, second_best = set(), []
-        for folder in itertools.chain(homes, self._folders()):
-            copy = candidates.gather(need, [folder])
+        yield from self._copies_in_one_folder(need, itertools.chain(beside_loaded, self._folders()))
+
+        # ortboot would not combine several folders by choice, but the system's loader would.
+        loader_folders = [folder for folder in self._folders() if folder.used_by_loader]
+        copy = candidates.find_copy(need, loader_folders)
+        if len({os.path.realpath(location.folder.path) for location in copy.values()}) > 1:
+            yield copy
+
+        bundled = self._ort.rtx_bundled_cudart
+        if bundled and need.names == (self._ort.rtx_cudart,):
+            yield {need.main_name: Location(bundled, Folder(os.path.dirname(bundled), "plugin"))}
+
+    def _copies_in_one_folder(self, need: Need, folders: Iterator[Folder]) -> Iterator[Copy]:
+        """Yield each folder's copy in order, except that another CUDA's cuRAND comes last."""
+        seen = set()
+        postponed = []
+        for folder in folders:
+            copy = candidates.find_copy(need, [folder])
             if not copy:
                 continue
             real_path = os.path.realpath(folder.path)
             if real_path in seen:
                 continue
             seen.add(real_path)
-            if candidates.is_stray(need, folder, self._ort.cuda):
-                second_best.append(copy)
+            if candidates.is_curand_of_another_cuda(need, folder, self._ort.cuda):
+                postponed.append(copy)
             else:
                 yield copy
-        yield from second_best
-
-        # A family spread over folders is not our choice, but the loader would put it together.
-        copy = candidates.gather(need, [folder for folder in self._folders() if folder.loader])
-        if len({os.path.realpath(place.folder.path) for place in copy.values()}) > 1:
-            yield copy
-
-        own = self._ort.rtx_bundled_cudart
-        if own and need.names == (self._ort.rtx_cudart,):
-            yield {need.front: Place(own, Folder(os.path.dirname(own), "plugin"))}
+        yield from postponed
 
     def _dependencies(self, need: Need, candidate: Candidate) -> list[Need]:
-        names = list(candidate.cured_by)
+        """Return the other families that a chosen copy needs."""
+        names = [candidate.extra_cublas] if candidate.extra_cublas else []
         for file in candidate.files:
             if file.binary:
                 names += file.binary.needed + file.binary.delayed
         others = [name for name in names if libraries.family_of(name) != need.family]
-        return needs.group(self._host.system, others, required=need.required)
+        return group_by_family(self._host.system, others, required=need.required)
 
-    def _note_if_torch_expects_another(self, ours: LibraryFile) -> None:
-        if ours.source == ALREADY_LOADED:
+    def _note_if_torch_expects_another(self, chosen: LibraryFile) -> None:
+        """Add a note if torch has its own copy of a library, and another one was chosen."""
+        if chosen.source == ALREADY_LOADED:
             return
         for folder in self._folders():
-            if not folder.torch and folder.source not in GIVEN_SOURCES:
-                return  # the search is past torch's folders
-            theirs = os.path.join(folder.path, ours.name)
-            if folder.torch and os.path.exists(theirs):
-                if not os.path.samefile(theirs, ours.path):
+            if not folder.used_by_torch and folder.source not in USER_SOURCES:
+                return  # Only the user's folders come before torch's, so the search is past them.
+            torch_copy = os.path.join(folder.path, chosen.name)
+            if folder.used_by_torch and os.path.exists(torch_copy):
+                if not os.path.samefile(torch_copy, chosen.path):
                     self._notes.append(
-                        f"torch expects {theirs} but will get {ours.path}, and may fail to import."
+                        f"torch expects {torch_copy} but will get {chosen.path}, "
+                        "and may fail to import."
                     )
                 return
 
 
 def _in_load_order(files: Mapping[str, LibraryFile]) -> list[LibraryFile]:
-    """Dependencies first: otherwise the loader fetches its own choice of copy for them."""
+    """Sort files so that each comes after those that it links.
+
+    Otherwise the system's loader would fetch the dependencies itself, and might take other copies.
+    """
     families = list(libraries.FAMILIES)
     ordered, visited = [], set()
 
@@ -246,17 +246,20 @@ def _in_load_order(files: Mapping[str, LibraryFile]) -> list[LibraryFile]:
                 visit(dependency.lower())
             ordered.append(files[name])
 
-    def rank(name: str) -> int:
+    def family_position(name: str) -> int:
         # Only TensorRT's builder resources belong to no family.
         return families.index(libraries.family_of(name) or "tensorrt")
 
-    for name in sorted(files, key=rank):
+    for name in sorted(files, key=family_position):
         visit(name)
     return ordered
 
 
-def _is_left_to_cufft(file: LibraryFile, files: Sequence[LibraryFile], host: Host) -> bool:
-    """nvJitLink is slow to load, and only cuFFT opens it. From its own folder it needs no help."""
+def _can_be_left_to_cufft(file: LibraryFile, files: Sequence[LibraryFile], host: Host) -> bool:
+    """Return whether a file is an nvJitLink that cuFFT will find by itself when it needs one.
+
+    nvJitLink is slow to load and only cuFFT opens it, so it is worth leaving out of the plan.
+    """
     if libraries.family_of(file.name) != "nvjitlink":
         return False
     if file.required or file.source == ALREADY_LOADED:
@@ -264,7 +267,7 @@ def _is_left_to_cufft(file: LibraryFile, files: Sequence[LibraryFile], host: Hos
     if any(file.name in other.needed for other in files):
         return False
     # The loader tries LD_LIBRARY_PATH before cuFFT's own folder.
-    for folder in loader_path.library_path(host):
+    for folder in loader_path.ld_library_path(host):
         if os.path.exists(os.path.join(folder, file.name)):
             return False
     return any(
@@ -274,3 +277,33 @@ def _is_left_to_cufft(file: LibraryFile, files: Sequence[LibraryFile], host: Hos
         and "$ORIGIN" in other.binary.search_path
         for other in files
     )
+
+
+def _borrowed_torch_cuda(
+    files: Sequence[LibraryFile], host: Host, ort: OrtInstall, search: Search
+) -> int:
+    """Return torch's CUDA major if the choice of its libraries may have to be revised, or 0."""
+    site = modules.torch_site(host)
+    cuda = modules.torch_cuda_major(site) if site else 0
+    if not cuda or host.torch_is_imported:
+        return 0
+    if cuda == ort.cuda and cuda not in libraries.CUDAS_WHOSE_CUDNN_DROPPED_GPUS:
+        return 0  # These libraries run wherever ONNX Runtime does.
+    torch_folders = search.torch_folders()
+    for file in files:
+        is_shared = libraries.family_of(file.name) in libraries.SAME_NAME_IN_EVERY_CUDA
+        was_our_choice = file.source not in (ALREADY_LOADED, *USER_SOURCES)
+        if is_shared and was_our_choice and os.path.dirname(file.path) in torch_folders:
+            return cuda
+    return 0
+
+
+def _notes_on_bad_folders(request: LibraryRequest, host: Host) -> Iterator[str]:
+    """Yield a note for each folder that the user has named and the search cannot use."""
+    for path in request.search_paths:
+        if not os.path.isdir(path):
+            yield f"search_paths: {path} is not a folder."
+    for entry in filter(None, path_entries(host.env, "ORTBOOT_PATH")):
+        path = os.path.expanduser(entry)
+        if not (os.path.isabs(path) and os.path.isdir(path)):
+            yield f"ORTBOOT_PATH: {entry} is not the absolute path of a folder."

@@ -1,4 +1,8 @@
-"""When torch's libraries give way: its cuDNN has the same name as the one that would work."""
+"""Passing over torch's libraries where the driver or the GPU cannot run them.
+
+A process can have only one cuDNN and one cuRAND, whatever CUDA they are for. The search therefore
+prefers torch's copies, so that torch can still be imported. This module revises that choice.
+"""
 
 from __future__ import annotations
 
@@ -11,62 +15,78 @@ from ortboot._libraries import compatibility, resolver
 from ortboot._libraries.plan import Resolution
 from ortboot._libraries.resolver import WithoutTorch
 
-SAMPLE = 32  # pieces of GPU code; a library repeats its list of GPUs for each source file
+# A library repeats its list of GPUs for each source file, so its first few entries tell enough.
+GPU_CODE_SAMPLE_SIZE = 32
 
 
-def skip_unusable(usual: Resolution, target: Target) -> Resolution:
-    """The usual resolution, unless it takes libraries from torch that the target cannot run."""
-    cuda = usual.borrowed_torch_cuda
-    if not cuda:
-        return usual
-    if cuda > usual.ort.cuda and not target.driver_runs(cuda):
-        other = _again(usual, WithoutTorch())
-        # Another wheel may have overwritten torch's cuDNN, and then only cuRAND has changed.
-        has_same_cudnn = compatibility.cudnn_kernels(other) == compatibility.cudnn_kernels(usual)
-        return other if has_same_cudnn else _noted(other, f"the driver cannot run CUDA {cuda}")
-    for one in target.split_by_arch():
-        if compatibility.cudnn_problems(usual, one):
-            other = _with_another_cudnn(usual, f"cannot run on {one.gpu}")
-            # With no better copy, the check of the GPU says best what is wrong.
-            return usual if other.problems else _noted(other, f"they cannot run on {one.gpu}")
-    return usual
+def skip_unusable(resolution: Resolution, target: Target) -> Resolution:
+    """Return a resolution without torch's libraries if the target cannot run them.
+
+    Otherwise return the given resolution unchanged.
+    """
+    torch_cuda = resolution.borrowed_torch_cuda
+    if not torch_cuda:
+        return resolution
+
+    if torch_cuda > resolution.ort.cuda and not target.driver_runs(torch_cuda):
+        revised = _resolve_again(resolution, WithoutTorch())
+        if compatibility.cudnn_kernels(revised) == compatibility.cudnn_kernels(resolution):
+            # Another wheel has overwritten torch's cuDNN, so only cuRAND has changed.
+            return revised
+        return _with_note(revised, f"the driver cannot run CUDA {torch_cuda}")
+
+    for one_gpu in target.split_by_arch():
+        if compatibility.cudnn_problems(resolution, one_gpu):
+            revised = _resolve_with_another_cudnn(resolution, f"cannot run on {one_gpu.gpu}")
+            if revised.problems:
+                # There is no better copy, and the check of the GPU will explain that best.
+                return resolution
+            return _with_note(revised, f"they cannot run on {one_gpu.gpu}")
+    return resolution
 
 
-def choice_depends_on_gpu(usual: Resolution) -> bool:
-    """Whether some GPU would change the choice. It seldom would, and asking the driver is slow."""
-    torchs = _sample_of_cudnn(usual)
-    served = {code.arch for code in _sample(usual.ort.provider)}
-    unserved = [arch for arch in served if not any(code.runs_on(arch) for code in torchs)]
-    if not torchs or not unserved:
+def choice_depends_on_gpu(resolution: Resolution) -> bool:
+    """Return whether there is any GPU for which `skip_unusable` would choose another cuDNN.
+
+    There seldom is, and then the caller need not ask the driver for the GPUs, which is slow.
+    """
+    torch_code = _sample_cudnn_code(resolution)
+    ort_archs = {code.arch for code in _sample_gpu_code(resolution.ort.provider)}
+    uncovered = [arch for arch in ort_archs if not any(code.runs_on(arch) for code in torch_code)]
+    if not torch_code or not uncovered:
         return False
-    other = _with_another_cudnn(usual, "")
-    others = [] if other.problems else _sample_of_cudnn(other)
-    return any(code.runs_on(arch) for code in others for arch in unserved)
+    revised = _resolve_with_another_cudnn(resolution, reason="")
+    if revised.problems:
+        return False
+    return any(code.runs_on(arch) for code in _sample_cudnn_code(revised) for arch in uncovered)
 
 
-def _with_another_cudnn(usual: Resolution, reason: str) -> Resolution:
-    kernels = compatibility.cudnn_kernels(usual)
-    assert kernels  # or there would be no GPU code to doubt
-    return _again(usual, WithoutTorch(os.path.dirname(kernels.path), reason))
+def _resolve_with_another_cudnn(resolution: Resolution, reason: str) -> Resolution:
+    """Search again, and this time reject the cuDNN that was chosen."""
+    kernels = compatibility.cudnn_kernels(resolution)
+    assert kernels, "The callers have just read this file's GPU code."
+    return _resolve_again(resolution, WithoutTorch(os.path.dirname(kernels.path), reason))
 
 
-def _again(usual: Resolution, without_torch: WithoutTorch) -> Resolution:
-    return resolver.resolve(usual.request, usual.host, usual.ort, without_torch)
+def _resolve_again(resolution: Resolution, without_torch: WithoutTorch) -> Resolution:
+    return resolver.resolve(resolution.request, resolution.host, resolution.ort, without_torch)
 
 
-def _noted(resolution: Resolution, reason: str) -> Resolution:
+def _with_note(resolution: Resolution, reason: str) -> Resolution:
+    """Add a note to the plan that says why torch's libraries were passed over."""
     note = f"torch's libraries give way, as {reason}. Import torch after ortboot has loaded these."
     plan = resolution.plan._replace(notes=(*resolution.plan.notes, note))
     return resolution._replace(plan=plan)
 
 
-def _sample_of_cudnn(resolution: Resolution) -> list[fatbin.GpuCode]:
+def _sample_cudnn_code(resolution: Resolution) -> list[fatbin.GpuCode]:
     kernels = compatibility.cudnn_kernels(resolution)
-    return _sample(kernels.path) if kernels else []
+    return _sample_gpu_code(kernels.path) if kernels else []
 
 
-def _sample(path: str) -> list[fatbin.GpuCode]:
+def _sample_gpu_code(path: str) -> list[fatbin.GpuCode]:
+    """Return the first entries of a library's GPU code, or none if it cannot be read."""
     try:
-        return list(itertools.islice(fatbin.gpu_code(path), SAMPLE))
+        return list(itertools.islice(fatbin.gpu_code(path), GPU_CODE_SAMPLE_SIZE))
     except BinaryError:
         return []

@@ -1,1 +1,1 @@
-"""What is installed, read into values."""
+"""The operating system and the Python environment: files, packages, the loader and processes."""

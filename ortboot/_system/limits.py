@@ -1,5 +1,6 @@
-"""Limits that are set on this process. They look like damaged or missing files, and are not.
+"""Recognising failures that come from a limit on this process, or from its permissions.
 
+Such failures look like damaged or missing files, but no installation would cure them.
 https://man7.org/linux/man-pages/man2/getrlimit.2.html
 """
 
@@ -13,7 +14,8 @@ from ortboot._errors import Problem, SetVariable
 from ortboot._system.host import list_folder
 
 if sys.platform == "linux":
-    import resource  # now, as at a limit it may be too late
+    # This import cannot wait until it is needed, because at a limit it would fail.
+    import resource
 
     MEMORY_LIMITS = {
         resource.RLIMIT_AS: "Its address space is limited to {} MiB (`ulimit -v`, RLIMIT_AS).",
@@ -21,19 +23,20 @@ if sys.platform == "linux":
     }
 MIB = 2**20
 
-# In the words of glibc, C++ and ONNX Runtime.
-NO_DESCRIPTOR = ("Too many open files", f"system error number {errno.EMFILE}")
-NO_THREAD = ("pthread_create failed",)
-NO_MEMORY = ("std::bad_alloc", "bad allocation", "Cannot allocate memory", "MemoryError")
-NOT_MAPPED = ("failed to map segment", "cannot map zero-fill pages")
+# These phrases show a limit in the error messages of glibc, C++ and ONNX Runtime.
+DESCRIPTOR_PHRASES = ("Too many open files", f"system error number {errno.EMFILE}")
+THREAD_PHRASES = ("pthread_create failed",)
+MEMORY_PHRASES = ("std::bad_alloc", "bad allocation", "Cannot allocate memory", "MemoryError")
+MAPPING_PHRASES = ("failed to map segment", "cannot map zero-fill pages")
 NO_STATIC_TLS = "in static TLS block"
 NO_EXECUTABLE_STACK = "cannot enable executable stack"
 
-GRANT_ACCESS = "Have its owner grant access, as with `chmod -R a+rX`."
-REMOUNT = "Mount it without noexec, or move the environment to another file system."
+PERMISSION_REMEDY = "Have its owner grant access, as with `chmod -R a+rX`."
+NOEXEC_REMEDY = "Mount it without noexec, or move the environment to another file system."
 
 
 def from_exception(exception: BaseException | None) -> Problem | None:
+    """Return the problem for an exception that shows a lack of memory or descriptors, or None."""
     if isinstance(exception, MemoryError):
         return out_of_memory()
     if not isinstance(exception, OSError):
@@ -43,43 +46,52 @@ def from_exception(exception: BaseException | None) -> Problem | None:
     return out_of_memory() if exception.errno == errno.ENOMEM else None
 
 
-def from_message(said: str, path: str = "") -> Problem | None:
-    """The limit behind a message, if one is. `path` is the library that was being loaded."""
-    if any(phrase in said for phrase in NO_DESCRIPTOR):
+def from_message(message: str, path: str = "") -> Problem | None:
+    """Return the problem for an error message that shows a limit, or None for any other message.
+
+    `path` is the library that was being loaded, if that is known.
+    """
+    if any(phrase in message for phrase in DESCRIPTOR_PHRASES):
         return out_of_descriptors()
-    if NO_EXECUTABLE_STACK in said:
+    if NO_EXECUTABLE_STACK in message:
         return _no_executable_stack(path or "A library")
-    if NO_STATIC_TLS in said:
+    if NO_STATIC_TLS in message:
         summary = f"The process has no thread-local storage left for {path or 'a library'}."
-        return _limit(summary, "Load it first, by naming it in LD_PRELOAD.")
-    if any(phrase in said for phrase in NOT_MAPPED):
+        return _limit_problem(summary, "Load it first, by naming it in LD_PRELOAD.")
+    if any(phrase in message for phrase in MAPPING_PHRASES):
         return mapping_failed(path)
-    if any(phrase in said for phrase in NO_THREAD):
+    if any(phrase in message for phrase in THREAD_PHRASES):
         remedy = "Raise `ulimit -u` or the container's pids limit, or lower intra_op_num_threads."
-        return _limit("The process may start no more threads.", *describe_memory_limits(), remedy)
-    if any(phrase in said for phrase in NO_MEMORY):
+        return _limit_problem(
+            "The process may start no more threads.", *describe_memory_limits(), remedy
+        )
+    if any(phrase in message for phrase in MEMORY_PHRASES):
         return out_of_memory()
     return None
 
 
 def out_of_descriptors() -> Problem:
+    """Return the problem of a process that cannot open any more files."""
     summary = "The process has too few free file descriptors."
     if sys.platform == "win32":
-        return _limit(summary, "Close some files.")
-    most = os.sysconf("SC_OPEN_MAX")
-    return _limit(summary, f"It may have {most} (`ulimit -n`). Raise that, or close some files.")
+        return _limit_problem(summary, "Close some files.")
+    maximum = os.sysconf("SC_OPEN_MAX")
+    remedy = f"It may have {maximum} (`ulimit -n`). Raise that, or close some files."
+    return _limit_problem(summary, remedy)
 
 
 def free_descriptors() -> int | None:
+    """Return how many more files this process may open, or None on a system other than Linux."""
     if sys.platform != "linux":
         return None
     try:
         return os.sysconf("SC_OPEN_MAX") - len(list_folder("/proc/self/fd"))
-    except OSError:  # not even one for the listing
+    except OSError:  # There is not even a descriptor left for the listing.
         return 0
 
 
 def out_of_memory() -> Problem:
+    """Return the problem for a failure to allocate main memory, blaming a limit if one is set."""
     return memory_limit_reached() or Problem(
         "out-of-memory",
         "The machine is out of main memory, not the GPU's.",
@@ -90,16 +102,16 @@ def out_of_memory() -> Problem:
 
 
 def memory_limit_reached() -> Problem | None:
-    """For after a failure to get memory. None if there is no limit to blame."""
+    """Return the problem that blames a failed allocation on a limit, or None if none is set."""
     limits = describe_memory_limits()
     if not limits:
         return None
     remedy = "Lift that limit: CUDA reserves many GiB of addresses that it never uses."
-    return _limit("The process has reached its limit on memory.", *limits, remedy)
+    return _limit_problem("The process has reached its limit on memory.", *limits, remedy)
 
 
 def describe_memory_limits() -> list[str]:
-    """A sentence for each that is set."""
+    """Return a sentence for each limit that is set on this process's memory."""
     sentences: list[str] = []
     if sys.platform == "linux":
         for kind, sentence in MEMORY_LIMITS.items():
@@ -110,25 +122,28 @@ def describe_memory_limits() -> list[str]:
 
 
 def can_allocate(size: int) -> bool:
+    """Return whether the limits on this process's memory leave room for `size` more bytes."""
     if not describe_memory_limits():
         return True
     try:
-        bytes(size)  # addresses only: its pages are never touched
+        bytes(size)  # This only reserves addresses, as the pages are never touched.
     except MemoryError:
         return False
     return True
 
 
 def mapping_failed(path: str) -> Problem:
+    """Return the likeliest reason why the loader could not map a library into memory."""
     if is_noexec(path):
-        return _limit(f"{path} is on a file system that is mounted noexec.", REMOUNT)
-    return memory_limit_reached() or _limit(
+        return _limit_problem(f"{path} is on a file system that is mounted noexec.", NOEXEC_REMEDY)
+    return memory_limit_reached() or _limit_problem(
         f"The system would not map {path or 'a library'} into memory.",
         "Look for a denial by SELinux or AppArmor, and at vm.overcommit_memory.",
     )
 
 
 def is_noexec(path: str) -> bool:
+    """Return whether a path is on a file system from which no code may be run."""
     if sys.platform != "linux":
         return False
     try:
@@ -138,17 +153,21 @@ def is_noexec(path: str) -> bool:
 
 
 def permission_denied(path: str) -> Problem:
-    return _limit(f"This user may not read {path}.", GRANT_ACCESS)
+    """Return the problem of a file or folder that this user may not read."""
+    return _limit_problem(f"This user may not read {path}.", PERMISSION_REMEDY)
 
 
-def closed_folder(path: str) -> str:
-    """The folder at or above a path that this user may not look into, or ""."""
+def unreadable_folder(path: str) -> str:
+    """Return the deepest existing folder of a path if this user may not look into it, or ""."""
     while path != os.path.dirname(path) and not os.path.isdir(path):
         path = os.path.dirname(path)
-    return "" if not os.path.isdir(path) or os.access(path, os.R_OK | os.X_OK) else path
+    if os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK):
+        return path
+    return ""
 
 
 def _no_executable_stack(library: str) -> Problem:
+    """Return the problem of a library that newer releases of glibc refuse to load."""
     # https://sourceware.org/glibc/manual/latest/html_node/Dynamic-Linking-Tunables.html
     tunables = [os.environ.get("GLIBC_TUNABLES"), "glibc.rtld.execstack=2"]
     return Problem(
@@ -159,5 +178,5 @@ def _no_executable_stack(library: str) -> Problem:
     )
 
 
-def _limit(summary: str, *evidence: str) -> Problem:
+def _limit_problem(summary: str, *evidence: str) -> Problem:
     return Problem("process-limit", summary, evidence, transient=True)

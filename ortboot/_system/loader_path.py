@@ -12,19 +12,27 @@ from typing import Iterator
 
 from ortboot import _binary
 from ortboot._data import libraries
-from ortboot._data.libraries import HWCAPS
 from ortboot._system.host import Host, absolute_path, path_entries, read_bytes, version_numbers
+
+# The format of ld.so.cache is defined in glibc's sysdeps/generic/dl-cache.h. Before glibc 2.32, a
+# table in an older format comes ahead of the magic string.
+CACHE_MAGIC = b"glibc-ld.so.cache1.1"
+# The header holds the number of entries.
+CACHE_HEADER = "=20xI24x"
+# An entry holds the offsets of a library's name and path, counted from the start of the header.
+CACHE_ENTRY = "=4xII12x"
+NVIDIA_PREFIXES = (b"libcu", b"libnv", b"libnccl")
 
 
 def loader_folders(host: Host) -> Iterator[tuple[str, str]]:
-    """Each folder in the loader's order, and how the loader comes to know of it."""
+    """Yield each folder that the loader searches, in order, with the name of its source."""
     if host.system == "windows":
         yield os.path.dirname(host.executable), "system"
         yield host.system32, "system"
         for path in path_entries(host.env, "PATH"):
             yield path.strip('"'), "PATH"
         return
-    for path in library_path(host):
+    for path in ld_library_path(host):
         yield from ((folder, "LD_LIBRARY_PATH") for folder in with_hwcaps(path, host))
     for path in cache_folders(read_bytes(host.root + "/etc/ld.so.cache")):
         yield from ((folder, "ld.so.cache") for folder in with_hwcaps(host.root + path, host))
@@ -34,8 +42,9 @@ def loader_folders(host: Host) -> Iterator[tuple[str, str]]:
 
 
 def with_hwcaps(folder: str, host: Host) -> list[str]:
-    """A folder, after those below it that have builds for this processor's newer instructions."""
-    folders, hwcaps = [folder], os.path.join(folder, libraries.HWCAPS)
+    """Return the glibc-hwcaps subfolders that the processor can run, and then the folder itself."""
+    folders = [folder]
+    hwcaps = os.path.join(folder, libraries.HWCAPS_FOLDER)
     if os.path.isdir(hwcaps):
         flags = set(host.read("/proc/cpuinfo").split())
         for level, needed in libraries.HWCAPS_LEVELS.items():
@@ -45,25 +54,28 @@ def with_hwcaps(folder: str, host: Host) -> list[str]:
     return folders
 
 
-def library_path(host: Host) -> list[str]:
-    """LD_LIBRARY_PATH as it was at start-up, which is when the loader read it; then as it is."""
+def ld_library_path(host: Host) -> list[str]:
+    """Return the folders in LD_LIBRARY_PATH as it was at start-up, and then as it is now.
+
+    The loader reads the variable only at start-up, but a program may set it later in good faith.
+    """
     at_start = {}
     for row in host.read("/proc/self/environ").split("\0"):
         name, _, value = row.partition("=")
         at_start[name] = value
     entries = path_entries(at_start, "LD_LIBRARY_PATH") + path_entries(host.env, "LD_LIBRARY_PATH")
     python = os.path.realpath(host.executable) if host.executable else ""
-    return [path for entry in entries for path in _expand(entry, python, host.processor)]
+    return [path for entry in entries for path in _expand_tokens(entry, python, host.processor)]
 
 
 def rpath_folders(path: str, binary: _binary.Binary) -> list[str]:
-    """A binary's RPATH and RUNPATH."""
+    """Return the folders in the RPATH and RUNPATH of the binary that was read from `path`."""
     entries = binary.search_path
-    return [folder for entry in entries for folder in _expand(entry, path, binary.processor)]
+    return [folder for entry in entries for folder in _expand_tokens(entry, path, binary.processor)]
 
 
 def driver_file(host: Host) -> str:
-    """The driver library that the process has or would get, or ""."""
+    """Return the path of the NVIDIA driver library that the process has or would get, or ""."""
     for path in host.loaded:
         if libraries.stem_of(os.path.basename(path).lower()) in libraries.DRIVER_STEMS:
             return path
@@ -77,64 +89,75 @@ def driver_file(host: Host) -> str:
 
 
 def driver_release(path: str) -> str | None:
-    """On Linux, libcuda.so.1 is a link to a file such as libcuda.so.580.95.05."""
+    """Return the release of a Linux driver library, such as "580.95.05", or None if unknown.
+
+    libcuda.so.1 is usually a link to a file that has the release in its name.
+    """
     version = libraries.parse_name(os.path.basename(os.path.realpath(path))).version
     return version if len(version_numbers(version)) > 1 else None
 
 
-def _expand(entry: str, owner: str, processor: str) -> list[str]:
-    """Fill in the loader's tokens. `owner` is the file whose folder $ORIGIN stands for."""
+def _expand_tokens(entry: str, owner: str, processor: str) -> list[str]:
+    """Return the folders that an entry of a search path may stand for, given $LIB and $ORIGIN.
+
+    `owner` is the file whose folder is meant by $ORIGIN.
+    """
     entry = entry.replace("${ORIGIN}", "$ORIGIN").replace("${LIB}", "$LIB")
-    libs = [lib.format(processor=processor) for lib in libraries.LIB_TOKEN]
+    libs = [lib.format(processor=processor) for lib in libraries.LIB_TOKEN_VALUES]
     entries = dict.fromkeys(entry.replace("$LIB", lib) for lib in libs)
     return [entry.replace("$ORIGIN", os.path.dirname(owner)) for entry in entries]
 
 
 def _is_for_another_processor(path: str, host: Host) -> bool:
-    """The loader passes over such a file, as it does the 32-bit driver."""
+    """Return whether the loader would pass over a file, as it does the 32-bit driver."""
     try:
         return _binary.read(path).processor != host.processor
     except _binary.BinaryError as cause:
         return isinstance(cause, _binary.WrongProcessor)
 
 
-MAGIC = b"glibc-ld.so.cache1.1"  # before glibc 2.32, a table in an older format comes first
-HEADER = "=20xI24x"  # the number of entries
-ENTRY = "=4xII12x"  # where the name and the path lie, counted from the header
-OUR_PREFIXES = (b"libcu", b"libnv", b"libnccl")
-
-
 def cache_folders(cache: bytes) -> list[str]:
-    """The cache orders only the copies of each name. This order agrees with all of those."""
+    """Return the folders of NVIDIA's libraries in ld.so.cache, in the loader's order.
+
+    The cache is sorted by name, and gives a preference only among the copies of each name.
+    """
     by_name: dict[str, list[str]] = {}
-    for path in _our_paths(cache):
+    for path in _nvidia_paths_in_cache(cache):
         folder, name = os.path.split(path)
-        if os.path.basename(os.path.dirname(folder)) == HWCAPS:
-            # Whether the processor can run that copy is judged as for any other folder.
+        if os.path.basename(os.path.dirname(folder)) == libraries.HWCAPS_FOLDER:
+            # `with_hwcaps` adds this subfolder again, if the processor can run what is in it.
             folder = os.path.dirname(os.path.dirname(folder))
         if folder not in by_name.setdefault(name, []):
             by_name[name].append(folder)
 
-    ordered, queues = [], list(by_name.values())
-    while queues:
-        behind_another = {folder for queue in queues for folder in queue[1:]}
-        first = next((queue[0] for queue in queues if queue[0] not in behind_another), queues[0][0])
-        ordered.append(first)
-        queues = [[folder for folder in queue if folder != first] for queue in queues]
-        queues = [queue for queue in queues if queue]
-    return ordered
+    return _merge_orders(list(by_name.values()))
 
 
-def _our_paths(cache: bytes) -> Iterator[str]:
-    """None for a damaged cache, which the loader ignores too."""
-    _, magic, rest = cache.partition(MAGIC)
-    cache, header_size = magic + rest, struct.calcsize(HEADER)
+def _merge_orders(orders: list[list[str]]) -> list[str]:
+    """Merge lists of folders into one that keeps the order of each, as far as they agree."""
+    merged = []
+    while orders:
+        must_wait = {folder for order in orders for folder in order[1:]}
+        ready = [order[0] for order in orders if order[0] not in must_wait]
+        # If no folder is ready, the lists contradict each other, and the first one decides.
+        chosen = ready[0] if ready else orders[0][0]
+        merged.append(chosen)
+        orders = [[folder for folder in order if folder != chosen] for order in orders]
+        orders = [order for order in orders if order]
+    return merged
+
+
+def _nvidia_paths_in_cache(cache: bytes) -> Iterator[str]:
+    """Yield the paths of NVIDIA's libraries. A damaged cache has none, as the loader ignores it."""
+    _, magic, rest = cache.partition(CACHE_MAGIC)
+    cache = magic + rest
+    header_size = struct.calcsize(CACHE_HEADER)
     if len(cache) < header_size:
         return
-    (count,) = struct.unpack_from(HEADER, cache)
-    end = header_size + count * struct.calcsize(ENTRY)
+    (count,) = struct.unpack_from(CACHE_HEADER, cache)
+    end = header_size + count * struct.calcsize(CACHE_ENTRY)
     if end > len(cache):
         return
-    for name_at, path_at in struct.iter_unpack(ENTRY, cache[header_size:end]):
-        if cache.startswith(OUR_PREFIXES, name_at):
-            yield os.fsdecode(cache[path_at : cache.find(b"\0", path_at)])
+    for name_offset, path_offset in struct.iter_unpack(CACHE_ENTRY, cache[header_size:end]):
+        if cache.startswith(NVIDIA_PREFIXES, name_offset):
+            yield os.fsdecode(cache[path_offset : cache.find(b"\0", path_offset)])

@@ -1,4 +1,7 @@
-"""The Python packages that are installed. Slow to read, so only for fixes."""
+"""Reading the metadata of the installed Python packages.
+
+This module is slow to import and to use, so only fixes and reports do.
+"""
 
 from __future__ import annotations
 
@@ -19,26 +22,35 @@ else:
 
 
 class Package(NamedTuple):
+    """An installed distribution.
+
+    Attributes:
+        version: Its version.
+        requires: Its Requires-Dist lines, not yet parsed.
+        installer: The tool that installed it, such as "pip", "uv" or "conda".
+    """
+
     version: str
     requires: tuple[str, ...] = ()
     installer: str = ""
 
     @property
     def is_stand_in(self) -> bool:
+        """Whether this is an empty wheel that `ortboot fix` has put in place of the real one."""
         return self.version.endswith(STAND_IN_MARK)
 
     def requirements(self, extras: Iterable[str] = ()) -> list[Requirement]:
-        """Those that apply to this Python."""
+        """Return the requirements that apply to this Python, with the given extras."""
         result = []
-        for wanted in filter(None, map(parse_requirement, self.requires)):
-            marker = wanted.marker
+        for requirement in filter(None, map(parse_requirement, self.requires)):
+            marker = requirement.marker
             if not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-                result.append(wanted)
+                result.append(requirement)
         return result
 
 
 def parse_requirement(text: str) -> Requirement | None:
-    """Under its canonical name. None for a path, an option or anything else."""
+    """Parse a requirement and make its name canonical. Return None if the text is not one."""
     try:
         requirement = Requirement(text)
     except InvalidRequirement:
@@ -48,53 +60,68 @@ def parse_requirement(text: str) -> Requirement | None:
 
 
 def read_packages(host: Host) -> dict[str, Package]:
+    """Return the packages on the host's sys.path by canonical name. The first of a name wins."""
     packages: dict[str, Package] = {}
-    for found in distributions(path=list(host.python_path)):
+    for distribution in distributions(path=list(host.python_path)):
         try:
             # The description that follows the headers is most of the file, and slow to parse.
-            text = found.read_text("METADATA") or found.read_text("PKG-INFO") or ""
+            text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
             headers = HeaderParser().parsestr(text.partition("\n\n")[0])
             requires = tuple(headers.get_all("Requires-Dist", ()))
-            installer = (found.read_text("INSTALLER") or "").strip()
+            installer = (distribution.read_text("INSTALLER") or "").strip()
             package = Package(headers["Version"].strip(), requires, installer)
             packages.setdefault(canonicalize_name(headers["Name"]), package)
         except Exception:
-            continue  # half-removed metadata must not hide the error that we came to explain
+            continue  # Half-removed metadata must not hide the error that is being explained.
     return packages
 
 
 def dependents_of(
     name: str, packages: Mapping[str, Package], declared: Iterable[Requirement]
 ) -> dict[str, Requirement]:
-    """The packages that require one, and how. `declared` may ask for extras of theirs that do."""
-    users, declared = {}, list(declared)
-    for user, package in sorted(packages.items()):
-        if _mentions(package, name):
-            askers = [other for other in packages.values() if _mentions(other, f"{user}[")]
-            asked = [*declared, *(each for other in askers for each in other.requirements())]
-            extras = [extra for each in asked if each.name == user for extra in each.extras]
-            for each in package.requirements(extras):
-                if each.name == name:
-                    users[user] = each
-    return users
+    """Return the name of each installed package that requires `name`, with that requirement.
+
+    A requirement under an extra counts only if something asks for the extra: either another
+    package, or one of the project's own requirements in `declared`.
+    """
+    declared = list(declared)
+    dependents = {}
+    for dependent, package in sorted(packages.items()):
+        if not _may_require(package, name):
+            continue
+        for requirement in package.requirements(_requested_extras(dependent, packages, declared)):
+            if requirement.name == name:
+                dependents[dependent] = requirement
+    return dependents
 
 
 def torch_pins(packages: Mapping[str, Package]) -> dict[str, str]:
-    """The NVIDIA wheels that torch requires, each with its version specifier."""
+    """Return the NVIDIA wheels that torch requires, each with its version specifier."""
     if "torch" not in packages:
         return {}
     direct = packages["torch"].requirements()
     indirect = []
-    for wanted in direct:
-        if wanted.name == "cuda-toolkit" and wanted.name in packages:
-            indirect += packages[wanted.name].requirements(wanted.extras)
+    for requirement in direct:
+        if requirement.name == "cuda-toolkit" and requirement.name in packages:
+            indirect += packages[requirement.name].requirements(requirement.extras)
     return {
-        wanted.name: str(wanted.specifier)
-        for wanted in direct + indirect
-        if wanted.name.startswith("nvidia-")
+        requirement.name: str(requirement.specifier)
+        for requirement in direct + indirect
+        if requirement.name.startswith("nvidia-")
     }
 
 
-def _mentions(package: Package, name: str) -> bool:
-    """A sieve, as parsing is the slow part."""
+def _requested_extras(
+    name: str, packages: Mapping[str, Package], declared: Iterable[Requirement]
+) -> list[str]:
+    """Return the extras of a package that the project or any other package asks for."""
+    requirements = list(declared)
+    for package in packages.values():
+        if _may_require(package, f"{name}["):
+            requirements += package.requirements()
+    return [extra for each in requirements if each.name == name for extra in each.extras]
+
+
+def _may_require(package: Package, name: str) -> bool:
+    """Return whether a name occurs in a package's requirements, without the cost of parsing."""
     return any(name in text.lower().replace("_", "-") for text in package.requires)
