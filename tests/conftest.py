@@ -1,12 +1,27 @@
+"""The fixtures that all tests share, and the choice of tests that a plain `pytest` runs."""
+
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import child_coverage, machine, stub_cuda
 from support.world import World
+
+# A plain `pytest` runs every test that stays in its own process, and the stand-in tests of these
+# files. Other stand-in tests get the marker `slow`. Keep the whole within a minute on two cores.
+MAIN_PATH = {
+    "libraries/test_preload.py",
+    "session/test_checks.py",
+    "session/test_patch.py",
+    "session/test_session.py",
+    "test_package.py",
+}
+NO_DOWNLOADS = "not (provider or wheels or wine or nuitka)"
+TESTS = Path(__file__).parent
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A background job ignores SIGINT, and nohup SIGHUP. So would each process that a test interrupts,
@@ -16,12 +31,54 @@ if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_I
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+def is_plain_run(config):
+    """Return whether the command line chooses no tests, by path, marker or keyword."""
+    return not (config.option.file_or_dir or config.option.markexpr or config.option.keyword)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Keep downloads out unless -m asks for them. Make a plain run quick, and parallel too."""
+    options = config.option
+    if not is_plain_run(config):
+        options.markexpr = options.markexpr or NO_DOWNLOADS
+        return
+    gone = [name for name in sorted(MAIN_PATH) if not (TESTS / name).exists()]
+    if gone:
+        raise pytest.UsageError(f"MAIN_PATH in {__file__} lists files that are gone: {gone}")
+    options.markexpr = f"not (slow or gpu) and {NO_DOWNLOADS}"
+    has_xdist, is_worker = hasattr(options, "numprocesses"), hasattr(config, "workerinput")
+    if has_xdist and not is_worker and options.numprocesses is None:
+        options.numprocesses = "auto"
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Use one more worker than there are cores, because some tests only wait."""
+    return min((os.cpu_count() or 1) + 1, 8)
+
+
+def pytest_report_header(config):
+    return f"selected: -m '{config.option.markexpr}'"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests that need a made-up machine as slow, except those of the main path."""
+    main_path = {TESTS / name for name in MAIN_PATH}
+    for item in items:
+        is_off_the_path = item.path not in main_path or "installed_release" in item.fixturenames
+        if "linux_with_gcc" in item.fixturenames and is_off_the_path:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item):
-    """ORTBOOT_TEST_REQUIRE lists markers, such as "gpu", whose tests may not be skipped."""
+    """Fail a skipped test if ORTBOOT_TEST_REQUIRE lists one of its markers, such as "gpu"."""
     report = (yield).get_result()
     required = os.environ.get("ORTBOOT_TEST_REQUIRE", "").split()
-    if report.skipped and any(map(item.get_closest_marker, required)):
+    is_skipped = report.skipped and not hasattr(report, "wasxfail")
+    if is_skipped and any(map(item.get_closest_marker, required)):
         report.outcome = "failed"
         report.longrepr = f"required by ORTBOOT_TEST_REQUIRE, but: {report.longrepr[-1]}"
 
@@ -47,13 +104,13 @@ def linux_with_gcc():
 
 @pytest.fixture
 def world(linux_with_gcc, tmp_path):
-    """A machine with Python, NumPy and ortboot only."""
+    """Return a made-up machine with Python, NumPy and ortboot only."""
     return World(tmp_path)
 
 
 @pytest.fixture
 def working(world):
-    """A machine on which everything is right, with two GPUs."""
+    """Return a made-up machine on which everything is right, with two GPUs."""
     return world.add_ort().add_wheels().add_driver()
 
 
@@ -72,7 +129,7 @@ def installed_release(linux_with_gcc):
 
 @pytest.fixture
 def provider(installed_release, release, tmp_path):
-    """ONNX Runtime's real CUDA provider, on libraries that compute nothing."""
+    """Return an environment with the real CUDA provider, on libraries that compute nothing."""
     return stub_cuda.use(installed_release(release), tmp_path)
 
 
