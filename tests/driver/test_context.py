@@ -1,59 +1,81 @@
 """A context that a kernel's fault has killed, on the stand-in driver. tests/gpu has a real one."""
 
+import ctypes
+import os
+import sys
+
 import pytest
+from support.inside import attempt
 
-SESSION = "ortboot.create_session('model.onnx')"
-FAULT = "os.environ['FAKE_FAULT'] = '710'"
-SOMEONE_ELSES = """
-import ctypes, onnxruntime
-ortboot.preload()
-session = onnxruntime.InferenceSession("model.onnx", providers=["CUDAExecutionProvider"])
-ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
-"""
+import ortboot
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 
-@pytest.mark.parametrize("before", [f"session = {SESSION}", SOMEONE_ELSES], ids=["ours", "theirs"])
-def test_everything_notices(working, before):
-    available, *problems = working.run(f"""
-{before}
-ortboot.require_gpu(session)
-assert ortboot.is_available()
-{FAULT}
-tell([ortboot.is_available(), attempt(ortboot.require_gpu, session), attempt(lambda: {SESSION})])
-""")
-    assert available is False
+def our_session():
+    return ortboot.create_session("model.onnx")
+
+
+def their_session():
+    """Create a plain session, and the context that a real provider would make for it."""
+    import onnxruntime
+
+    ortboot.preload()
+    session = onnxruntime.InferenceSession("model.onnx", providers=[CUDA])
+    ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+    return session
+
+
+@pytest.mark.parametrize("create", [our_session, their_session])
+def test_everything_notices_and_fallback_still_works(working, create):
+    def program():
+        session = create()
+        ortboot.require_gpu(session)
+        assert ortboot.is_available()
+        os.environ["FAKE_FAULT"] = "710"
+        return [
+            ortboot.is_available(),
+            attempt(ortboot.require_gpu, session),
+            attempt(our_session),
+            ortboot.create_session("model.onnx", fallback="cpu").get_providers(),
+        ]
+
+    available, *problems, providers = working.run(program)
+    assert available is False and providers == [CPU]
     for problem in problems:
         assert problem["code"] == "context-lost" and problem["fix"] == []
         assert "Only a restart" in problem["text"] and "CUDA failure 710" in problem["text"]
 
 
-def test_fallback_still_works(working):
-    code = f"{SESSION}; {FAULT}; tell({SESSION[:-1]}, fallback='cpu').get_providers())"
-    assert working.run(code) == ["CPUExecutionProvider"]
-
-
 def test_context_that_the_program_has_reset_is_no_fault(working):
-    assert working.run(f"{SESSION}; os.environ['FAKE_FAULT'] = '709'; tell(bool({SESSION}))")
+    def program():
+        our_session()
+        os.environ["FAKE_FAULT"] = "709"
+        return our_session().get_providers()
+
+    assert working.run(program) == [CUDA, CPU]
 
 
 def test_probe_takes_nothing_and_reads_no_file(working):
-    events = working.run(f"""
-        session = {SESSION}
+    def program():
+        session = our_session()
         ortboot.require_gpu(session)
         os.remove(os.environ["FAKE_LOG"])
         events = []
         sys.addaudithook(lambda event, arguments: events.append(event))
         ortboot.require_gpu(session)
-        tell(events)
-    """)
-    assert events == [] and working.driver_calls() == []
+        return list(events)
+
+    assert working.run(program) == [] and working.driver_calls() == []
 
 
 def test_probe_makes_no_context_on_a_gpu_that_has_none(working):
-    working.run("""
+    def program():
         ortboot.preload()
         import onnxruntime
-        providers = [("CUDAExecutionProvider", {"device_id": 1})]
+
+        providers = [(CUDA, {"device_id": 1})]
         ortboot.require_gpu(onnxruntime.InferenceSession("model.onnx", providers=providers))
-    """)
+
+    working.run(program)
     assert working.contexts() == []

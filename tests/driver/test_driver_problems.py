@@ -25,6 +25,24 @@ def problem_of(root, status, files=(), **env):
     return driver_problems.init_failed(host, "/lib/libcuda.so.1", status, "")
 
 
+@pytest.mark.parametrize(
+    "files, env, words",
+    [
+        ({**NVIDIA_ON_THE_BUS, f"{DEVICE}/vendor": "0x8086"}, {}, "no NVIDIA GPU attached"),
+        ({**NVIDIA_ON_THE_BUS, ".dockerenv": ""}, {}, "container was given no GPU"),
+        (NVIDIA_ON_THE_BUS, {"NVIDIA_VISIBLE_DEVICES": "void"}, "NVIDIA_VISIBLE_DEVICES='void'"),
+        (TWO_WORKING_GPUS, {"CUDA_VISIBLE_DEVICES": "-1"}, "='-1' hides every GPU"),
+        # A container that has its GPU through WSL.
+        ({".dockerenv": "", "dev/dxg": ""}, {"CUDA_VISIBLE_DEVICES": ""}, "='' hides every GPU"),
+    ],
+)
+def test_cuda_failure_100_gets_its_cause(tmp_path, files, env, words):
+    problem = problem_of(tmp_path, statuses.NO_DEVICE, files, **env)
+    assert problem.code == "no-device" and words in problem.message
+    assert "CUDA failure 100" in problem.message and "GPUs on the PCI bus" in problem.message
+    assert (UNSET in problem.steps) == ("hides" in words)
+
+
 @pytest.mark.parametrize("visible", ["1", "0,1", "GPU-5a1b", ""])
 @pytest.mark.parametrize(
     "files, words",

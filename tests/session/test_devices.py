@@ -1,12 +1,18 @@
 """Every way to name a GPU, on a stand-in driver."""
 
 import json
+import os
+import sys
+import types
 import uuid
 
 import pytest
 from support import native
+from support.cases import run_each, run_under
+from support.inside import attempt, in_a_fork
 from support.process import codes, told
 
+import ortboot
 from ortboot._errors import Failure
 from ortboot._gpu import devices
 from ortboot._gpu.target import Gpu
@@ -18,7 +24,7 @@ FIRST, SECOND = "a0a1a2a3-a4a5-a6a7-a8a9-aaabacadaeaf", "b0b1b2b3-b4b5-b6b7-b8b9
 
 @pytest.fixture
 def three(working):
-    """GPUs, of which the middle one has the most free memory."""
+    """A machine with three GPUs, of which the middle one has the most free memory."""
     native.nvml(working.home / "driver")
     working.env.update(FAKE_GPUS="3", FAKE_FREE="273")
     return working
@@ -50,82 +56,101 @@ def test_start_of_a_uuid_must_fit_one_gpu():
 
 
 def test_bare_cuda_is_torchs_current_device(working):
-    assert working.run("""
-        import types
+    def program():
         cuda = sys.modules["torch.cuda"] = types.ModuleType("torch.cuda")
-        cuda.current_device, answers = lambda: 1, []
-        for cuda.is_initialized in (lambda: False, lambda: True):
-            answers.append(ortboot.provider_options("cuda")["device_id"])
-        tell(answers)
-    """) == ["0", "1"]
+        cuda.current_device = lambda: 1
+        cuda.is_initialized = lambda: False
+        before = ortboot.provider_options("cuda")["device_id"]
+        cuda.is_initialized = lambda: True
+        return before, ortboot.provider_options("cuda")["device_id"]
+
+    assert working.run(program) == ["0", "1"]
 
 
-@pytest.mark.parametrize("name", ["auto", f"GPU-{SECOND}"])
-@pytest.mark.parametrize(
-    "code",
-    [
-        "session = ortboot.create_session('model.onnx', NAME)",
-        "session = ortboot.create_session('model.onnx', NAME, validate='isolated')",
-        "session = ortboot.create_session('model.onnx', provider_options={'device_id': NAME})",
-        "ortboot.warm_up(NAME); session = ortboot.create_session('model.onnx', NAME)",
-        "ortboot.patch(NAME); import onnxruntime as o; session = o.InferenceSession('model.onnx')",
-    ],
-)
-def test_session_gets_that_gpu_and_no_other_gets_a_context(three, name, code):
-    assert (
-        three.run(f"""
-        NAME = {name!r}
-        {code}
-        ortboot.require_gpu(session, NAME)
-        tell(session.get_provider_options()["{CUDA}"]["device_id"])
-    """)
-        == "1"
-    )
+def by_argument(name):
+    return ortboot.create_session("model.onnx", name)
+
+
+def by_option(name):
+    return ortboot.create_session("model.onnx", provider_options={"device_id": name})
+
+
+def isolated(name):
+    return ortboot.create_session("model.onnx", name, validate="isolated")
+
+
+def after_warm_up(name):
+    ortboot.warm_up(name)
+    return ortboot.create_session("model.onnx", name)
+
+
+def under_patch(name):
+    ortboot.patch(name)
+    import onnxruntime
+
+    return onnxruntime.InferenceSession("model.onnx")
+
+
+@pytest.mark.parametrize("create", [by_argument, by_option, isolated, after_warm_up, under_patch])
+def test_session_gets_that_gpu_and_no_other_gets_a_context(three, create):
+    def device_of_a_session(name):
+        session = create(name)
+        ortboot.require_gpu(session, name)
+        return session.get_provider_options()[CUDA]["device_id"]
+
+    assert run_each(three, device_of_a_session, ["auto", f"GPU-{SECOND}"]) == ["1", "1"]
     assert set(three.contexts()) == {1}
 
 
 @pytest.mark.parametrize("name", ["auto", SECOND])
 def test_other_calls_leave_the_driver_unstarted(three, name):
-    pid, *answers = three.run(f"""
-        NAME = {name!r}
-        ortboot.patch(NAME)
-        tell([os.getpid(), ortboot.provider_options(NAME), ortboot.providers(NAME)[0][1],
-              ortboot.is_available(NAME), ortboot.diagnose(device_id=NAME).device_id])
-    """)
+    def program():
+        ortboot.patch(name)
+        return [
+            os.getpid(),
+            ortboot.provider_options(name),
+            ortboot.providers(name)[0][1],
+            ortboot.is_available(name),
+            ortboot.diagnose(device_id=name).device_id,
+        ]
+
+    pid, *answers = three.run(program)
     assert answers == [{"device_id": "1"}, {"device_id": "1"}, True, 1]
     assert pid not in {pid for pid, _, _ in three.driver_calls()} and set(three.contexts()) == {1}
 
 
 def test_auto_is_settled_once_in_each_process(three):
-    assert three.run("""
-        def auto(): return int(ortboot.provider_options("auto")["device_id"])
+    def auto():
+        return ortboot.provider_options("auto")["device_id"]
+
+    def program():
         first = auto()
         os.environ["FAKE_FREE"] = "118"
-        if not os.fork():
-            os._exit(auto())
-        tell([first, auto(), os.WEXITSTATUS(os.wait()[1])])
-    """) == [1, 1, 2]
+        return first, in_a_fork(auto), auto()
+
+    assert three.run(program) == ["1", "2", "1"]
 
 
 def test_auto_says_so_if_it_cannot_compare(working):
     (working.home / "driver/libnvidia-ml.so.1").write_text("not a library")
-    script = working.script("ortboot.create_session('model.onnx', 'auto')")
+    script = working.script(lambda: by_argument("auto").get_providers())
     assert "'auto' takes GPU 0, because" in working.command(working.python, script).stderr
     assert working.command(working.python, script, FAKE_GPUS=1).stderr == ""
 
 
 @pytest.mark.parametrize("validate", [True, "isolated"])
 def test_faults_keep_their_order_and_can_fall_back(three, validate):
-    def outcome(name, **env):
-        call = f"ortboot.create_session('model.onnx', {name!r}, validate={validate!r}"
-        code = f"{call}, fallback='cpu'); tell(attempt(lambda: {call})))"
-        return three.run(code, **env)
+    def error():
+        name = os.environ["DEVICE"]
+        ortboot.create_session("model.onnx", name, validate=validate, fallback="cpu")
+        return attempt(ortboot.create_session, "model.onnx", name, validate=validate)
 
-    unknown = outcome("GPU-dead")
+    no_gpu = {"DEVICE": "auto", "FAKE_GPUS": 0}
+    unknown, absent = run_under(three, error, [{"DEVICE": "GPU-dead"}, no_gpu])
     assert unknown["code"] == "bad-device-id" and f"is GPU-{SECOND}." in unknown["text"]
-    assert outcome("auto", FAKE_GPUS=0)["code"] == "no-device"
+    assert absent["code"] == "no-device"
     three.wheel_file("libcurand.so.10").unlink()
-    assert outcome("auto", FAKE_GPUS=0)["code"] == "library-missing"
+    assert three.run(error, **no_gpu)["code"] == "library-missing"
 
 
 def test_commands(three):
@@ -135,11 +160,12 @@ def test_commands(three):
     assert three.doctor(FAKE_MIG=1)["gpus"][0]["uuid"] == f"MIG-{SECOND}"
     assert f"GPU-{SECOND}" in three.cli("doctor", "-v", "--device", "cuda:1").stdout
 
-    script = three.script(f"""
+    def app():
         import onnxruntime
-        tell(onnxruntime.InferenceSession("model.onnx").get_provider_options()["{CUDA}"])
-    """)
-    assert told(three.cli("run", "--device", SECOND, script))["device_id"] == "1"
+
+        return onnxruntime.InferenceSession("model.onnx").get_provider_options()[CUDA]
+
+    assert told(three.cli("run", "--device", SECOND, three.script(app)))["device_id"] == "1"
     wrong = three.cli("doctor", "--device", "cpu")
     assert wrong.returncode == 2 and "its UUID or auto" in wrong.stderr
 

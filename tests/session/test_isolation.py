@@ -1,151 +1,176 @@
 """validate="isolated" and is_available(), which ask a child process."""
 
+import io
 import os
 import signal
 import subprocess
+import sys
+import threading
 import time
+import warnings
 
 import pytest
 from support import native
+from support.cases import errors_under, run_each, run_under
+from support.inside import mapped
 
-SESSION = "ortboot.create_session('model.onnx')"
-REQUESTS = "sys.modules['onnxruntime.capi._pybind_state'].requests"
+import ortboot
+from ortboot._system import ort_install
 
-
-@pytest.mark.parametrize(
-    "env, words",
-    [
-        ({"FAKE_ORT": "abort"}, ["SIGABRT", "libcudnn_cnn_infer.so.8"]),
-        ({"FAKE_ORT": "hang", "ORTBOOT_TIMEOUT": 2}, ["did not finish within 2 s"]),
-    ],
-)
-def test_isolated_validation_survives_a_death(working, env, words):
-    problem = working.error("ortboot.create_session('model.onnx', validate='isolated')", **env)
-    assert problem["code"] == "crashed" and all(word in problem["text"] for word in words)
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+CRASH = "__attribute__((constructor)) void start(void) { *(volatile int *)0 = 1; }"
 
 
-@pytest.mark.parametrize(
-    "before, reason",
-    [
-        ("sys.frozen = True", "frozen application"),
-        ("sys.modules['uwsgi'] = sys", "uWSGI"),
-        ("os.environ['FAKE_EXCLUSIVE_TO'] = str(os.getpid())", "exclusive use"),
-    ],
-)
-def test_isolated_validation_without_a_child(working, before, reason):
-    script = working.script(f"""
+def create_isolated():
+    return ortboot.create_session("model.onnx", validate="isolated")
+
+
+def sessions_made_here():
+    return len(sys.modules["onnxruntime.capi._pybind_state"].requests)
+
+
+def processes_that_used_the_driver(machine):
+    return {pid for pid, _, _ in machine.driver_calls()}
+
+
+def test_isolated_validation_survives_a_death(working):
+    faults = [{"FAKE_ORT": "abort"}, {"FAKE_ORT": "hang", "ORTBOOT_TIMEOUT": 2}]
+    aborted, hung = errors_under(working, create_isolated, faults)
+    assert aborted["code"] == hung["code"] == "crashed"
+    assert "SIGABRT" in aborted["text"] and "libcudnn_cnn_infer.so.8" in aborted["text"]
+    assert "did not finish within 2 s" in hung["text"]
+
+
+def test_isolated_validation_without_a_child(working):
+    def validate(reason):
         import logging
-        logging.basicConfig(level="INFO")
-        {before}
-        ortboot.create_session("model.onnx", validate="isolated")
-        tell(len({REQUESTS}))
-    """)
-    done = working.command(working.python, script)
-    assert "TOLD 2" in done.stdout and reason in done.stderr
+
+        log = io.StringIO()
+        logging.basicConfig(stream=log, level="INFO")
+        if reason == "frozen application":
+            sys.frozen = True
+        elif reason == "uWSGI":
+            sys.modules["uwsgi"] = sys
+        else:
+            os.environ["FAKE_EXCLUSIVE_TO"] = str(os.getpid())
+        create_isolated()
+        return sessions_made_here(), log.getvalue()
+
+    reasons = ["frozen application", "uWSGI", "exclusive use"]
+    for reason, (sessions, log) in zip(reasons, run_each(working, validate, reasons)):
+        assert sessions == 2 and reason in log
 
 
 def test_is_available_asks_one_child_per_device(working):
-    pid, answers = working.run(
-        "tell([os.getpid(), [ortboot.is_available(n) for n in (0, 0, 2, 2, -1, 'x')]])"
-    )
+    def program():
+        return os.getpid(), [ortboot.is_available(device) for device in (0, 0, 2, 2, -1, "x")]
+
+    pid, answers = working.run(program)
     assert answers == [True, True, False, False, False, False]
-    starters = {who for who, _, _ in working.driver_calls()}
+    starters = processes_that_used_the_driver(working)
     assert len(starters) == 2 and pid not in starters
 
 
 def test_is_available_needs_no_child_once_cuda_is_in_use(working):
-    pid = working.run(f"{SESSION}; assert ortboot.is_available(1); tell(os.getpid())")
-    assert {who for who, _, _ in working.driver_calls()} == {pid}
+    def program():
+        ortboot.create_session("model.onnx")
+        assert ortboot.is_available(1)
+        return os.getpid()
+
+    pid = working.run(program)
+    assert processes_that_used_the_driver(working) == {pid}
 
 
-@pytest.mark.parametrize("fault", ["abort", "wrong", "crash-on-import"])
-def test_is_available_never_raises(working, fault):
-    assert working.run("tell(ortboot.is_available())", FAKE_ORT=fault) is False
+def test_is_available_never_raises(working):
+    faults = [{"FAKE_ORT": "wrong"}, {"FAKE_ORT": "crash-on-import"}]
+    assert run_under(working, lambda: ortboot.is_available() is False, faults) == [True, True]
 
 
 def test_threads_that_ask_at_once_wait_for_one_true_answer(working):
-    code = """
-        import time
+    def program():
         from concurrent.futures import ThreadPoolExecutor
+
         def ask(index):
             time.sleep(0.1 * index)
             return ortboot.is_available()
-        tell(list(ThreadPoolExecutor(4).map(ask, range(4))))
-    """
-    assert working.run(code, FAKE_DELAY_MS=400) == [True] * 4
-    assert len({who for who, _, _ in working.driver_calls()}) == 1
+
+        return list(ThreadPoolExecutor(4).map(ask, range(4)))
+
+    assert working.run(program, FAKE_DELAY_MS=400) == [True] * 4
+    assert len(processes_that_used_the_driver(working)) == 1
 
 
 def test_answer_follows_the_visible_devices(working):
-    assert working.run("""
-        answers = [ortboot.is_available()]
+    def program():
+        before = ortboot.is_available()
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        tell([*answers, ortboot.is_available()])
-    """) == [True, False]
+        return before, ortboot.is_available()
+
+    assert working.run(program) == [True, False]
 
 
 def test_one_childs_proof_serves_both_but_not_this_process(working):
-    pid, sessions = working.run(f"""
+    def program():
         assert ortboot.is_available()
-        ortboot.create_session("model.onnx", validate="isolated")
-        tell([os.getpid(), len({REQUESTS})])
-    """)
-    assert len({who for who, _, _ in working.driver_calls()} - {pid}) == 1
+        create_isolated()
+        return os.getpid(), sessions_made_here()
+
+    pid, sessions = working.run(program)
+    assert len(processes_that_used_the_driver(working) - {pid}) == 1
     assert sessions == 2, "the model and the smoke model"
 
 
 def test_fix_suits_the_gpu_that_only_the_child_saw(working):
-    problem = working.error(
-        "ortboot.create_session('model.onnx', validate='isolated')", FAKE_ARCH=61
-    )
-    assert "nvidia-cudnn-cu12>=9,<9.11" in problem["fix"][-1]
+    assert "nvidia-cudnn-cu12>=9,<9.11" in working.error(create_isolated, FAKE_ARCH=61)["fix"][-1]
 
 
 def test_what_a_sitecustomize_prints_is_not_taken_for_a_message(working):
     working.write(working.site / "sitecustomize.py", "print('hello', end='', flush=True)")
-    assert working.run("tell(ortboot.is_available())")
+    assert working.run(lambda: ortboot.is_available())
 
 
 def test_child_that_dies_before_its_first_message(working):
-    hook = "import os, sys\nif sys.argv[0] == '-c': os._exit(9)"
-    working.write(working.site / "sitecustomize.py", hook)
-    problem = working.error("ortboot.create_session('model.onnx', validate='isolated')")
-    assert problem["text"] == "[crashed] A child process died (exit status 9) while starting."
+    def program():
+        os.environ["PYTHONPATH"] = "hook"  # Only a child reads it.
+        create_isolated()
 
-
-CRASH = "__attribute__((constructor)) void start(void) { *(volatile int *)0 = 1; }"
+    working.write(working.home / "hook/sitecustomize.py", "import os; os._exit(9)")
+    text = working.error(program)["text"]
+    assert text == "[crashed] A child process died (exit status 9) while starting."
 
 
 @pytest.mark.parametrize(
-    "before, validate",
-    [("", "isolated"), ("ortboot.is_available()", True), ("ortboot.diagnose()", False)],
+    "first_call, validate", [(None, "isolated"), ("is_available", True), ("diagnose", False)]
 )
-def test_fallback_does_not_load_what_crashed_a_child(working, before, validate):
+def test_fallback_does_not_load_what_crashed_a_child(working, first_call, validate):
+    def program():
+        if first_call:
+            getattr(ortboot, first_call)()
+        session = ortboot.create_session("model.onnx", validate=validate, fallback="cpu")
+        return session.get_providers()
+
     native.library(working.wheel_file("libcurand.so.10").parent, "libcurand.so.10", source=CRASH)
-    assert working.run(f"""
-        {before}
-        session = ortboot.create_session("model.onnx", validate={validate!r}, fallback="cpu")
-        tell(session.get_providers())
-    """) == ["CPUExecutionProvider"]
+    assert working.run(program) == [CPU]
 
 
 def test_no_fallback_where_the_import_itself_crashes(working):
-    call = "ortboot.create_session('model.onnx', validate='isolated', fallback='cpu')"
-    assert working.error(call, FAKE_ORT="crash-on-import")["code"] == "crashed"
+    def program():
+        ortboot.create_session("model.onnx", validate="isolated", fallback="cpu")
+
+    assert working.error(program, FAKE_ORT="crash-on-import")["code"] == "crashed"
 
 
 def test_fallback_loads_what_the_import_links_and_no_more(working):
-    """The stand-in's files say what those of 1.27 do."""
-    names = working.run("""
-        from ortboot._system import ort_install
-        read = ort_install.read
-        linked = ("libcublas.so.12",)
+    """The stand-in's extension is made to look like that of ONNX Runtime 1.27, which links CUDA."""
+
+    def program():
+        read, linked = ort_install.read, ("libcublas.so.12",)
         ort_install.read = lambda *given: read(*given)._replace(linked_by_extension=linked)
-        os.remove(ortboot.resolve().libraries[0].path)
         ortboot.create_session("model.onnx", fallback="cpu")
-        tell([os.path.basename(path) for path in mapped() if "/nvidia/" in path])
-    """)
-    assert names == ["libcublas.so.12", "libcublasLt.so.12"]
+        return [os.path.basename(path) for path in mapped() if "/nvidia/" in path]
+
+    working.wheel_file("libcudart.so.12").unlink()
+    assert working.run(program) == ["libcublas.so.12", "libcublasLt.so.12"]
 
 
 @pytest.mark.parametrize(
@@ -156,55 +181,57 @@ def test_fallback_loads_what_the_import_links_and_no_more(working):
         ({"FAKE_ORT": "hang", "ORTBOOT_TIMEOUT": "3"}, False),
         ({"FAKE_ORT": "killed"}, False),
         ({"FAKE_ORT": "abort"}, True),
-        ({"FAKE_ARCH": "61"}, True),
     ],
 )
 def test_is_available_remembers_no_passing_shortage(working, fault, lasts):
-    assert working.run(f"""
-        os.environ.update({fault})
+    def program():
         first = ortboot.is_available()
-        for name in {fault}: del os.environ[name]
-        tell([first, ortboot.is_available()])
-    """) == [False, not lasts]
+        for name in fault:
+            del os.environ[name]
+        return first, ortboot.is_available()
+
+    assert working.run(program, **fault) == [False, not lasts]
 
 
-def test_is_available_asks_again_once_something_has_been_installed(working):
-    code = f"""
+def test_is_available_remembers_a_lasting_fault_until_something_is_installed(working):
+    new_package = str(working.site / "new-1.0.dist-info")
+
+    def program():
         first = ortboot.is_available()
         del os.environ["FAKE_ARCH"]
-        os.mkdir({str(working.site / "new-1.0.dist-info")!r})
-        tell([first, ortboot.is_available()])
-    """
-    assert working.run(code, FAKE_ARCH=61) == [False, True]
+        second = ortboot.is_available()
+        os.mkdir(new_package)
+        return first, second, ortboot.is_available()
+
+    assert working.run(program, FAKE_ARCH=61) == [False, False, True]
 
 
-@pytest.mark.parametrize(
-    "argument, env, words",
-    [
-        ("'first'", {}, ["device_id"]),
-        ("-1", {}, ["device_id"]),
-        ("0", {"ORTBOOT_TIMEOUT": "soon"}, ["ORTBOOT_TIMEOUT"]),
-        ("7", {}, []),  # a fair question
-    ],
-)
-def test_is_available_warns_of_a_mistake(working, argument, env, words):
-    code = f"""
+def test_is_available_warns_of_a_mistake(working):
+    def blamed_for(device):
         with warnings.catch_warnings(record=True) as caught:
-            assert ortboot.is_available({argument}) is False
+            assert ortboot.is_available(device) is False
         assert all(warning.filename == __file__ for warning in caught)
-        tell([str(warning.message).partition("] ")[2].split()[0] for warning in caught])
-    """
-    assert working.run(code, **env) == words
+        return [str(warning.message).partition("] ")[2].split()[0] for warning in caught]
+
+    def program():
+        blamed = [blamed_for("first"), blamed_for(-1), blamed_for(7)]  # 7 is a fair question.
+        os.environ["ORTBOOT_TIMEOUT"] = "soon"
+        return [*blamed, blamed_for(0)]
+
+    assert working.run(program) == [["device_id"], ["device_id"], [], ["ORTBOOT_TIMEOUT"]]
 
 
 def test_is_available_survives_a_faulty_import_hook(working):
-    assert working.run("""
+    def program():
         class Faulty:
             def find_spec(self, name, *_):
-                if name == "onnxruntime": raise KeyError(name)
+                if name == "onnxruntime":
+                    raise KeyError(name)
+
         sys.meta_path.insert(0, Faulty())
-        tell(ortboot.is_available() is False)
-    """)
+        return ortboot.is_available()
+
+    assert working.run(program) is False
 
 
 def is_alive(pid):
@@ -225,7 +252,7 @@ def wait_until(condition):
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_child_never_outlives_its_parent(working, ending):
     env = {**working.env, "FAKE_DELAY_MS": "600000"}
-    command = [working.python, working.script("ortboot.is_available()")]
+    command = [working.python, working.script(lambda: ortboot.is_available())]
     with subprocess.Popen(command, cwd=working.home, env=env, stderr=subprocess.DEVNULL) as parent:
         [(child, _, _)] = wait_until(working.driver_calls)
         parent.send_signal(ending)
@@ -236,24 +263,30 @@ def test_child_never_outlives_its_parent(working, ending):
 
 
 def test_ctrl_c_that_the_program_ignores_does_not_kill_the_child(working):
-    code = """
-        import signal, threading, time
-        os.setpgid(0, 0)  # a terminal signals the whole group
+    def press_ctrl_c():
+        wait_until(lambda: os.path.exists(os.environ["FAKE_LOG"]))
+        os.killpg(0, signal.SIGINT)
+
+    def program():
+        os.setpgid(0, 0)  # A terminal signals the whole group.
         signal.signal(signal.SIGINT, lambda *_: None)
-        def press():
-            while not os.path.exists(os.environ["FAKE_LOG"]): time.sleep(0.01)
-            os.killpg(0, signal.SIGINT)
-        threading.Thread(target=press).start()
-        tell(ortboot.is_available())
-    """
-    assert working.run(code, FAKE_DELAY_MS=500)
+        threading.Thread(target=press_ctrl_c).start()
+        return ortboot.is_available()
+
+    assert working.run(program, FAKE_DELAY_MS=500)
 
 
 def test_under_gevent(working):
+    def program():
+        from gevent import monkey
+
+        monkey.patch_all()
+        return [
+            ortboot.is_available(),
+            ortboot.diagnose().ok,
+            ortboot.create_session("model.onnx").get_providers()[0],
+        ]
+
     pytest.importorskip("gevent")
     working.borrow_all()
-    assert working.run(f"""
-        from gevent import monkey
-        monkey.patch_all()
-        tell([ortboot.is_available(), ortboot.diagnose().ok, {SESSION}.get_providers()[0]])
-    """) == [True, True, "CUDAExecutionProvider"]
+    assert working.run(program) == [True, True, CUDA]

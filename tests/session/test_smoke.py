@@ -3,10 +3,14 @@
 import onnx
 import pytest
 from support import smoke_models
+from support.cases import errors_under
 
+import ortboot
 from ortboot._ort import smoke
 
-SESSION = "ortboot.create_session('model.onnx')"
+
+def create():
+    return ortboot.create_session("model.onnx")
 
 
 @pytest.mark.parametrize(
@@ -20,17 +24,16 @@ def test_smoke_model_is_what_its_generator_makes(conv, operators):
     assert [node.op_type for node in shipped.graph.node] == operators
 
 
-@pytest.mark.parametrize("fault", ["wrong", "nan"])
-def test_result_is_compared(working, fault):
-    problem = working.error(SESSION, FAKE_ORT=fault)
-    assert problem["code"] == "smoke-failed" and "result is wrong" in problem["text"]
+def test_result_is_compared(working):
+    for problem in errors_under(working, create, [{"FAKE_ORT": "wrong"}, {"FAKE_ORT": "nan"}]):
+        assert problem["code"] == "smoke-failed" and "result is wrong" in problem["text"]
 
 
 def test_right_result_from_the_cpu_is_no_proof(working):
-    problem = working.error(SESSION, FAKE_ORT="nodes-on-cpu")
+    problem = working.error(create, FAKE_ORT="nodes-on-cpu")
     assert problem["code"] == "cpu-fallback" and "assigned to the default CPU" in problem["text"]
 
 
 def test_right_result_from_the_cpu_is_no_proof_where_only_a_profile_tells(world):
-    problem = world.add_ort(version="1.15.1").add_wheels().add_driver().error(SESSION)
+    problem = world.add_ort(version="1.15.1").add_wheels().add_driver().error(create)
     assert problem["text"] == "[cpu-fallback] ONNX Runtime ran the smoke model on the CPU."
