@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import sys
 import warnings
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Iterable, Literal, Mapping, NamedTuple, get_args
 
 if TYPE_CHECKING:
@@ -55,7 +54,6 @@ ESCAPES = {
     **{code: f"\\x{code & 0xFF:02x}" for code in (*CONTROL_CHARACTERS, *UNDECODED_BYTES)},
     **{code: f"\\u{code:04x}" for code in LAYOUT_MARKS},
 }
-held_warnings: ContextVar[list[Warning] | None] = ContextVar("held_warnings", default=None)
 
 
 class OrtbootError(RuntimeError):
@@ -164,7 +162,10 @@ class Problem(NamedTuple):
 
 
 class Failure(Exception):
-    """A problem on its way up to a public function. Callers of ortboot never see one."""
+    """A problem on its way up to a public function. Callers of ortboot never see one.
+
+    `target` is what had been learnt of the driver and the GPU, which the fix has to suit.
+    """
 
     def __init__(self, problem: Problem, target: Target | None = None) -> None:
         super().__init__(problem, target)
@@ -221,10 +222,6 @@ def raised_in(exception: BaseException, *packages: str) -> bool:
 
 def warn(warning: Warning) -> None:
     """Issue a warning that points at the first line outside ortboot and ONNX Runtime."""
-    held = held_warnings.get()
-    if held is not None:
-        held.append(warning)
-        return
     frame, level = sys._getframe(), 1
     while frame.f_back:
         if not frame.f_globals.get("__name__", "").startswith(("ortboot.", "onnxruntime.")):

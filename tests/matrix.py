@@ -17,7 +17,7 @@ plan = ortboot.preload()
 import onnxruntime
 from ortboot._data import providers as table
 from ortboot._system.ort_install import installed_release
-from ortboot._ort import options
+from ortboot._session import options
 from onnxruntime.capi import _pybind_state as binding
 release = installed_release()
 SAMPLES = {"flag": ["yes", "no"], "switch": [1, 0], "count": [1], "device": [1],

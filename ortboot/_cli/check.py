@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 
-from ortboot._api.explain import ExplainFailures
 from ortboot._cli import common, target
+from ortboot._explain import ExplainFailures
 
 HELP = "judge the installed files, for this machine or another; needs no GPU"
 

@@ -6,8 +6,8 @@ import argparse
 import signal
 
 from ortboot._errors import Failure
-from ortboot._gpu.devices import Device
-from ortboot._ort.options import as_device
+from ortboot._gpu.devices import DeviceChoice
+from ortboot._session.options import parse_device
 
 SUCCESS = 0
 PROBLEM = 1
@@ -17,8 +17,8 @@ INTERRUPTED = 128 + signal.SIGINT  # as shells have it
 OTHER_NAMES = "cuda:N, its UUID or auto"
 
 
-def device(text: str) -> Device:
+def device(text: str) -> DeviceChoice:
     try:
-        return as_device(text)
+        return parse_device(text)
     except Failure:
         raise argparse.ArgumentTypeError(f"{text!r} is not a GPU's number, {OTHER_NAMES}") from None

@@ -32,14 +32,14 @@ def set_up(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ortboot._api import diagnose  # slow, and `ortboot run` should be quick
+    from ortboot._doctor import diagnosis  # slow, and `ortboot run` should be quick
 
     if arguments.strict and arguments.model is None:
         arguments.fail("--strict needs a model")
-    asked = diagnose.question(arguments.model, arguments.device)
+    asked = diagnosis.parse_question(arguments.model, arguments.device)
     try_cpu = arguments.fallback == "cpu"
-    findings = diagnose.find(asked, try_cpu=try_cpu, tick=_SignsOfLife().tick)
-    report = diagnose.report_of(asked, findings)
+    findings = diagnosis.investigate(asked, try_cpu=try_cpu, on_wait=_SignsOfLife().tick)
+    report = diagnosis.report_of(asked, findings)
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2), flush=True)
     else:

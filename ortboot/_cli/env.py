@@ -7,12 +7,12 @@ import io
 import os
 import sys
 
-from ortboot._api.explain import ExplainFailures, errors_for
 from ortboot._cli import common
 from ortboot._errors import SetVariable, printable
+from ortboot._explain import ExplainFailures, errors_for
+from ortboot._libraries import load
 from ortboot._libraries.plan import LibraryRequest
 from ortboot._libraries.search import Search
-from ortboot._process import libraries, state
 from ortboot._system import shell
 from ortboot._system.host import path_entries
 
@@ -27,7 +27,7 @@ def set_up(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     with ExplainFailures():
-        resolution = libraries.resolve(state.current(), LibraryRequest(tensorrt=arguments.tensorrt))
+        resolution = load.resolve(LibraryRequest(tensorrt=arguments.tensorrt))
     if resolution.problems:
         raise errors_for(resolution.problems, resolution.request)[0]
     host = resolution.host

@@ -6,8 +6,8 @@ import argparse
 import json
 import sys
 
-from ortboot._api.explain import ExplainFailures
 from ortboot._cli import common, target
+from ortboot._explain import ExplainFailures
 
 HELP = "install the ONNX Runtime and the libraries that suit this machine or another"
 STATUSES = {

@@ -9,14 +9,13 @@ import signal
 import subprocess
 import sys
 
-from ortboot._api.explain import ExplainFailures
 from ortboot._cli import common
 from ortboot._errors import bad_option
-from ortboot._ort import redirection
+from ortboot._explain import ExplainFailures
+from ortboot._patch import parse_settings
 from ortboot._run import hook as hook
 from ortboot._run import program as programs
 from ortboot._run.program import Program
-from ortboot._system.ort_install import installed_release
 
 HELP = "run a script, a module or any command with its sessions on the GPU"
 CANNOT_BE_RUN, NOT_FOUND = 126, 127  # as shells have them
@@ -89,7 +88,7 @@ def _settings(arguments: argparse.Namespace) -> hook.Settings:
         for name, value in arguments.option:
             if options.setdefault(name, value) != value:
                 raise bad_option(f"{name} is given twice, as {options[name]} and as {value}.")
-        redirection.overrides_from(arguments.device, options, installed_release())
+        parse_settings(arguments.device, provider_options=options)
     return hook.Settings(arguments.device, arguments.override_cpu, options, arguments.fallback)
 
 

@@ -31,13 +31,13 @@ def question(arguments: argparse.Namespace) -> Question:
     from ortboot._fix.verdict import Question
     from ortboot._gpu.target import this_python
     from ortboot._libraries.plan import LibraryRequest
-    from ortboot._process import state
+    from ortboot._system import loader
 
     request = LibraryRequest(tensorrt=arguments.tensorrt)
     if not arguments.gpu and not arguments.driver:
         return Question(None, request)
     gpus = [gpu._replace(id=number) for number, gpu in enumerate(arguments.gpu)]
-    target = this_python(state.current().host()).with_gpus(gpus)
+    target = this_python(loader.this_host()).with_gpus(gpus)
     return Question(target._replace(driver=arguments.driver, is_described=True), request)
 
 

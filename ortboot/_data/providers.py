@@ -127,6 +127,11 @@ PLUGIN_OPTIONS = (
 )
 
 
+def is_plugin_only_option(name: str) -> bool:
+    """Return whether the CUDA plugin reads an option that onnxruntime-gpu's provider refuses."""
+    return name.startswith("arena.") or name == "enable_gemm_auto_tune"
+
+
 # The sets below say what kind of work operators do, and so what it costs to run one on the CPU.
 # Whether CUDA has a kernel for an operator is not tabled, but asked of ONNX Runtime.
 CONVOLUTIONS = frozenset(("Conv", "ConvTranspose", "FusedConv", "NhwcConv"))

@@ -40,9 +40,8 @@ LAST_CUDA_WITH_NUMPY_1 = 11
 FIRST_WITH_CUDNN_PLANS = (1, 20)
 # Before this release, the reasons for a node's placement went to the global logger.
 FIRST_TO_LOG_PLACEMENT_BY_SESSION = (1, 21)
-FIRST_FOR_THE_CUDA_PLUGIN = (1, 24, 4)
-# From this release, `providers` can name the plugin. Before, only SessionOptions could add it.
-FIRST_TO_TAKE_THE_PLUGIN_BY_NAME = (1, 28)
+# Earlier releases load the plugin too, but write its options under names that it does not read.
+FIRST_FOR_THE_CUDA_PLUGIN = (1, 28)
 # From this release, a device_id can bring the warning "No registered plugin EP device found".
 FIRST_TO_WARN_OF_DEVICE_ID = (1, 28)
 # From this release, each convolution keeps several execution plans. Before, it kept only its last.

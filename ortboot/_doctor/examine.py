@@ -1,16 +1,19 @@
-"""Running every check and noting what it shows. Any step may crash, so this is for a child."""
+"""Running every check and noting what it shows. Any step may crash, so this is meant for a child.
+
+A session stops at its first problem. The doctor goes on for as long as a check can mean anything,
+and only when it has found nothing wrong does it open sessions, as `create_session` does.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 import platform
 import sys
-from typing import TYPE_CHECKING, Any, Callable, Iterable, NamedTuple
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, NamedTuple
 
-from ortboot._cuda.versions import version_of
-from ortboot._data.providers import CPU
+from ortboot._data.libraries import DRIVER_NAMES
 from ortboot._doctor import model as models
 from ortboot._doctor import placement
 from ortboot._doctor.findings import (
@@ -24,96 +27,185 @@ from ortboot._doctor.findings import (
     RejectedCopy,
     SearchedFolder,
 )
+from ortboot._doctor.versions import version_of
 from ortboot._errors import Failure, Problem, is_waived, waiver_note
-from ortboot._libraries.plan import LibraryRequest, Resolution
+from ortboot._gpu import driver, liveness, startup
+from ortboot._gpu.target import this_python
+from ortboot._libraries import compatibility, load, restart
+from ortboot._libraries.plan import Resolution
 from ortboot._libraries.search import Search
-from ortboot._ort import smoke
-from ortboot._process import causes, checks, child, libraries, sessions, state
-from ortboot._process.checks import Check, Examination
+from ortboot._session import causes, create, runtime, smoke
+from ortboot._session.request import SessionRequest
+from ortboot._system import child
 from ortboot._system.loader_path import driver_release
+from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Providers
+    from ortboot._session.protocols import Ort
 
 
 class Question(NamedTuple):
-    device_id: int
+    """What the doctor is asked to check."""
+
+    request: SessionRequest
     model: str | bytes | None
-    providers: Providers  # for the model's session
-    libraries: LibraryRequest
-    # Why "auto" or a UUID led to no GPU. The first then stands in for it, but runs no model.
+    # If "auto" or a UUID led to no GPU, this says why. GPU 0 is then checked, but runs no model.
     no_such_gpu: Problem | None = None
 
+    @property
+    def device_id(self) -> int:
+        """The number of the GPU to check."""
+        return int(self.request.device)
 
-def nothing_yet(question: Question) -> Findings:
+
+def no_findings(question: Question) -> Findings:
+    """Return the findings as they are before the first check."""
     python = PythonFacts(platform.python_version(), sys.executable)
     return Findings(Facts(python, None if question.no_such_gpu else question.device_id))
 
 
-def examine(question: Question, send: child.Send[Findings]) -> Findings:
-    send(checks.FILES.doing, nothing_yet(question))
-    process = state.current()
-    try:
-        process.settle()
-    except Failure as hang:
-        return nothing_yet(question)._replace(problems=(hang.problem,))
-    resolution = libraries.resolve(process, question.libraries)
-    return _Doctor(Examination(process, resolution, question.device_id), question, send).run()
+def examine(question: Question) -> Findings:
+    """Check the installation, the driver, the GPU and the model."""
+    child.report_progress("reading the installed files", no_findings(question))
+    doctor = _Examination(question, load.resolve(question.request.libraries))
+    doctor.check_machine()  # This comes first, so that a crash in ONNX Runtime does not hide it.
+    doctor.check_libraries()
+    doctor.check_smoke_model()
+    doctor.check_model()
+    return doctor.findings()
 
 
-def examine_the_cpu(question: Question, send: child.Send[Findings]) -> Findings:
-    """Do what `fallback="cpu"` would."""
-    findings, process = nothing_yet(question), state.current()
-    request = question.libraries
+def examine_the_cpu(question: Question) -> Findings:
+    """Check whether `fallback="cpu"` would give a session that works."""
+    findings, request = no_findings(question), question.request
     try:
-        send(checks.IMPORT.doing, findings)
-        ort = sessions.import_for_the_cpu(process, request)
-        send("running the smoke model on the CPU", findings)
-        process.gate.alongside_others(lambda: smoke.run_on_cpu(ort))
+        child.report_progress("importing ONNX Runtime", findings)
+        ort = runtime.import_ort(load.load_for_import(request.libraries))
+        child.report_progress("running the smoke model on the CPU", findings)
+        smoke.validate_on_cpu(ort)
         findings = Findings(dataclasses.replace(findings.facts, smoke="cpu"))
         if question.model is not None:
-            send("loading the model on the CPU", findings)
-            sessions.on_cpu(process, request, question.model, sess_options=None)
+            child.report_progress("loading the model on the CPU", findings)
+            create.open_on_cpu(request._replace(model=question.model))
     except Failure as failure:
-        return findings._replace(problems=(failure.problem,))
+        return findings._replace(problems=(child.with_logged_reason(failure.problem),))
     return findings
 
 
-class _Doctor:
-    def __init__(self, exam: Examination, question: Question, send: child.Send[Findings]) -> None:
-        self._exam, self._question, self._send = exam, question, send
-        self._facts = _with_installation(nothing_yet(question).facts, exam.resolution)
-        self._problems = list(exam.resolution.problems)
+class _Examination:
+    """The facts and the problems that have been found so far."""
 
-    def run(self) -> Findings:
-        # A first look at the machine, so that a crash in ONNX Runtime does not lose its faults.
-        for check in checks.OF_THE_MACHINE:
-            self._check(check)
-            self._describe_machine()
-        self._attempt("asking for the GPUs' free memory", self._describe_memory)
+    def __init__(self, question: Question, resolution: Resolution) -> None:
+        self._question, self._resolution = question, resolution
+        self._problems = list(resolution.problems)
+        self._ort: Ort | None = None
+        with defer_signals():
+            self._target = this_python(resolution.host)
+            self._facts = _with_installation(no_findings(question).facts, resolution)
 
-        for check in checks.ALL:
-            is_sound = not self._problems and not self._question.no_such_gpu
-            if is_sound or not check.only_if_sound:
-                self._check(check)
-        self._attempt("loading the model", self._place_model)
-        return self._findings()
+    def findings(self) -> Findings:
+        return Findings(self._facts, tuple(self._problems), self._target)
 
-    def _check(self, check: Check) -> None:
-        if check is checks.SMOKE_MODEL:
-            self._note(smoke="failed")  # unless it gets to the end
-        self._attempt(check.doing, lambda: self._add(check.run(self._exam)))
-        if check is checks.LOAD:
-            self._attempt("asking the libraries for their versions", self._describe_libraries)
-        elif check is checks.SMOKE_MODEL and not self._problems:
+    def check_machine(self) -> None:
+        """Check the driver and the GPU, which needs no other library."""
+        device_id = self._question.device_id
+        if self._target.system not in DRIVER_NAMES:
+            return
+        with self._check("checking the driver"), defer_signals():
+            info = driver.info()
+            self._target = self._target._replace(driver=info)
+            cuda = "{}.{}".format(*info.cuda) if info.cuda else None
+            self._note(driver=DriverFacts(driver_release(info.path), cuda, info.path))
+            self._add(compatibility.driver_problems(self._resolution, self._target))
+        if self._target.driver is None:
+            return
+
+        with self._check("starting the driver"):
+            gpus = startup.list_gpus()
+            facts = [GpuFacts(g.id, g.name, g.capability, uuid=g.uuid or None) for g in gpus]
+            self._note(gpus=tuple(facts))
+            if device_id >= len(gpus):
+                raise Failure(compatibility.no_such_gpu(device_id, gpus, os.environ))
+            self._target = self._target.with_gpus(gpus, device_id)
+            with defer_signals():
+                self._add(compatibility.gpu_problems(self._resolution, self._target))
+        if self._target.gpu is not None:
+            with self._check("starting the GPU"):
+                startup.start_gpu(device_id)
+                self._add(liveness.problems(device_id))
+        with self._check("asking for the GPUs' free memory"), defer_signals():
+            self._note(gpus=tuple(map(_with_memory, self._facts.gpus)))
+
+    def check_libraries(self) -> None:
+        """Load whatever can be loaded, and import ONNX Runtime."""
+        with self._check("loading the libraries"):
+            self._resolution = load.load(self._resolution)
+            self._add(self._resolution.problems)
+            self._add_notes(self._resolution.plan.notes)
+        # A call into a faulty cuDNN can abort the process.
+        if not any("cudnn" in problem.culprits for problem in self._problems):
+            with self._check("asking the libraries for their versions"), defer_signals():
+                loaded = self._resolution.plan.libraries
+                versions = {name: version_of(name, path) for name, path, _ in loaded}
+                libraries = [
+                    dataclasses.replace(library, version=versions.get(library.name))
+                    for library in self._facts.libraries
+                ]
+                self._note(libraries=tuple(libraries))
+        with self._check("importing ONNX Runtime"):
+            self._ort = runtime.import_ort(self._resolution)
+            with defer_signals():
+                self._add(restart.problems(self._resolution.ort))
+
+    def check_smoke_model(self) -> None:
+        """Run the smoke model, which means nothing unless every check before it has passed."""
+        request = self._question.request
+        if self._problems or self._question.no_such_gpu:
+            return
+        with self._step("looking for the CUDA provider"):
+            create.check_gpu(request._replace(validate=False))
+        if self._problems:
+            return
+        self._note(smoke="failed")  # This stands if the step fails or kills the process.
+        with self._step("running the smoke model"):
+            create.check_gpu(request)
             self._note(smoke="gpu")
 
-    def _attempt(self, doing: str, step: Callable[[], None]) -> None:
-        self._send(doing, self._findings())
+    def check_model(self) -> None:
+        """Find out where the model's nodes run. With no working GPU, see only whether it loads."""
+        if self._ort is None or self._question.model is None:
+            return
+        request = self._question.request._replace(model=self._question.model)
+        with self._step("loading the model"):
+            if self._facts.smoke != "gpu":
+                create.call_constructor(self._ort, request.on_cpu(), placement.load)
+                return
+            loaded = create.open_on_gpu(request, placement.load)
+            self._note(placement=placement.summarise(loaded.placed))
+
+            child.report_progress("finding out why nodes are on the CPU", self.findings())
+            found = create.open_on_gpu(request, lambda ort, _: models.explain(ort, request, loaded))
+            self._note(cpu_operators=found.cpu_operators)
+            self._add_notes(found.notes)
+
+    @contextmanager
+    def _step(self, doing: str) -> Iterator[None]:
+        """Tell the parent what comes next, and note a failure of the block without raising it."""
+        child.report_progress(doing, self.findings())
         try:
-            step()
+            yield
         except Failure as failure:
-            self._add([causes.in_context(failure.problem, self._exam)])
+            self._add([child.with_logged_reason(failure.problem)])
+
+    @contextmanager
+    def _check(self, doing: str) -> Iterator[None]:
+        """Take a step outside `open_on_gpu`, and look into a failure as that function would."""
+        with self._step(doing):
+            try:
+                yield
+            except Failure as failure:
+                problem = causes.in_context(failure.problem, self._resolution, self._target)
+                raise Failure(problem) from None
 
     def _add(self, problems: Iterable[Problem]) -> None:
         for problem in problems:
@@ -128,61 +220,14 @@ class _Doctor:
     def _note(self, **facts: Any) -> None:
         self._facts = dataclasses.replace(self._facts, **facts)
 
-    def _findings(self) -> Findings:
-        return Findings(self._facts, tuple(self._problems), self._exam.target)
 
-    def _describe_machine(self) -> None:
-        driver = self._exam.target.driver
-        if driver:
-            cuda = "{}.{}".format(*driver.cuda) if driver.cuda else None
-            self._note(driver=DriverFacts(driver_release(driver.path), cuda, driver.path))
-        gpus = [
-            GpuFacts(gpu.id, gpu.name, gpu.capability, uuid=gpu.uuid or None)
-            for gpu in self._exam.gpus
-        ]
-        self._note(gpus=tuple(gpus))
-
-    def _describe_memory(self) -> None:
-        gpus = []
-        for gpu in self._facts.gpus:
-            free, total = self._exam.process.driver.memory(gpu.id) or (None, None)
-            gpus.append(dataclasses.replace(gpu, free_memory=free, total_memory=total))
-        self._note(gpus=tuple(gpus))
-
-    def _describe_libraries(self) -> None:
-        plan = self._exam.resolution.plan
-        self._add_notes(plan.notes)
-        if any("cudnn" in problem.culprits for problem in self._problems):
-            return  # a call into a faulty cuDNN can abort the process
-        versions = {name: version_of(name, path) for name, path, _ in plan.libraries}
-        described = [
-            dataclasses.replace(library, version=versions.get(library.name))
-            for library in self._facts.libraries
-        ]
-        self._note(libraries=tuple(described))
-
-    def _place_model(self) -> None:
-        """With no working GPU, this only shows whether the model loads."""
-        ort, model = self._exam.ort, self._question.model
-        if ort is None or model is None:
-            return
-        process, on_gpu = self._exam.process, self._facts.smoke == "gpu"
-        providers = self._question.providers if on_gpu else {CPU: {}}
-        load = functools.partial(placement.load, ort, model, providers)
-        loaded = sessions.build(process, ort, model, None, load, on_gpu=on_gpu)
-        if not on_gpu:
-            return
-        self._note(placement=placement.summarise(loaded.placed))
-
-        self._send("finding out why nodes are on the CPU", self._findings())
-        device = self._exam.device_id
-        explain = functools.partial(models.explain, ort, model, providers, device, loaded)
-        found = sessions.build(process, ort, model, None, explain, on_gpu=True)
-        self._note(cpu_operators=found.cpu_operators)
-        self._add_notes(found.notes)
+def _with_memory(gpu: GpuFacts) -> GpuFacts:
+    free, total = driver.memory(gpu.id) or (None, None)
+    return dataclasses.replace(gpu, free_memory=free, total_memory=total)
 
 
 def _with_installation(facts: Facts, resolution: Resolution) -> Facts:
+    """Add what the search for the libraries has shown."""
     ort, plan = resolution.ort, resolution.plan
     sources: dict[str, str] = {}
     if ort.provider:

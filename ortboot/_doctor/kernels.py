@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from ortboot._data.providers import CPU, CUDA
 from ortboot._doctor import one_node, session_log
 from ortboot._doctor.graph import Use
-from ortboot._ort import failures, session_options, sessions
+from ortboot._session import construct, failures
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort
+    from ortboot._session.protocols import Ort
 
 
 class Kernel(NamedTuple):
@@ -51,14 +51,14 @@ class Prober:
 
     def _lands_on_the_gpu(self, model: bytes) -> bool | None:
         ort, providers = self._ort, {CUDA: {"device_id": str(self._device_id)}}
-        options = session_options.plain_options(ort, like=None)
+        options = construct.plain_options(ort, like=None)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
             with session_log.captured(ort, options) as log:
-                sessions.construct(ort, model, options, providers)
+                construct.session(ort, model, options, providers)
         except Exception as cause:
             # A kernel may want its weights as constants, but it has been chosen by then.
-            if not failures.is_its_own(cause):
+            if not failures.is_from_ort(cause):
                 raise
         placed = log.placed()
         if not placed:

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from ortboot._doctor.graph import Graph
     from ortboot._doctor.placement import Loaded, Placement
     from ortboot._doctor.session_log import Node
-    from ortboot._ort.protocols import Ort, Providers
+    from ortboot._session.protocols import Ort
+    from ortboot._session.request import SessionRequest
 
 
 class ModelFindings(NamedTuple):
@@ -24,20 +25,18 @@ class ModelFindings(NamedTuple):
     notes: tuple[str, ...]
 
 
-def explain(
-    ort: Ort, model: str | bytes, providers: Providers, device_id: int, loaded: Loaded
-) -> ModelFindings:
+def explain(ort: Ort, request: SessionRequest, loaded: Loaded) -> ModelFindings:
     nodes = placement.summarise(loaded.placed)
     free = [str(each) for each in loaded.inputs if each.is_free]
-    graph = graphs.read(model) if nodes.cpu or free else None
+    graph = graphs.read(request.model) if nodes.cpu or free else None
 
     notes = _notes_on_shapes(free, nodes, graph, release_of(ort.__version__))
     if not nodes.cpu:
         return ModelFindings((), notes)
 
-    on_the_cpu = placement.cpu_nodes(loaded, placement.load(ort, model, providers, fuse=False))
+    on_the_cpu = placement.cpu_nodes(loaded, placement.load(ort, request, fuse=False))
     reasons = [
-        *_reasons_for_no_kernel(ort, device_id, graph, on_the_cpu.without_a_kernel),
+        *_reasons_for_no_kernel(ort, int(request.device), graph, on_the_cpu.without_a_kernel),
         *_each(on_the_cpu.refused_by_their_kernel, advice.ATTRIBUTES),
         *_each(on_the_cpu.unexplained, advice.UNEXPLAINED),
         *_each(on_the_cpu.shape_arithmetic, advice.SHAPE_ARITHMETIC),

@@ -12,7 +12,7 @@ from ortboot._doctor.one_node import has_types_of_its_own
 from ortboot._doctor.session_log import Node
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort
+    from ortboot._session.protocols import Ort
 
 
 def reasons(ort: Ort, device_id: int, graph: Graph, nodes: Sequence[Node]) -> list[Reason]:

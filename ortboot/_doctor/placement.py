@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Iterable, Mapping, NamedTuple
 from ortboot._data.providers import CONVOLUTIONS, CPU
 from ortboot._doctor import session_log, signature
 from ortboot._doctor.session_log import UNNAMED, Log, Node
-from ortboot._ort import assignment, sessions
+from ortboot._session import construct, slow_model
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort, Providers
+    from ortboot._session.protocols import Ort
+    from ortboot._session.request import SessionRequest
 
 COPY_TO_CPU, COPY_TO_GPU = "MemcpyToHost", "MemcpyFromHost"
 INSERTED = "Inserted"  # starts the name of a Cast around a node that the CPU lacks in float16
@@ -47,17 +48,17 @@ class CpuNodes(NamedTuple):
     unexplained: list[Node]
 
 
-def load(ort: Ort, model: str | bytes, providers: Providers, *, fuse: bool = True) -> Loaded:
+def load(ort: Ort, request: SessionRequest, *, fuse: bool = True) -> Loaded:
     """Without `fuse`, the nodes stay those that were shared out among the providers."""
-    options = assignment.recording(ort, None) or ort.SessionOptions()
+    options = slow_model.enable_record(ort, None) or ort.SessionOptions()
     if not fuse:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     with session_log.captured(ort, options) as log:
-        session = sessions.construct(ort, model, options, providers)
+        session = construct.session(ort, request.model, options, request.providers)
 
     # When one provider takes everything, the log does not list the operators.
     placed = log.placed()
-    if all(node.operator == UNNAMED for _, node in placed) and assignment.is_recorded(session):
+    if all(node.operator == UNNAMED for _, node in placed) and slow_model.has_record(session):
         parts = session.get_provider_graph_assignment_info()
         placed = [
             (part.ep_name, Node(node.op_type, node.name))

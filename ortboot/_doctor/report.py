@@ -6,9 +6,9 @@ import dataclasses
 from typing import Any
 
 from ortboot._doctor import text
-from ortboot._doctor.data import heading, problems_as_data
 from ortboot._doctor.findings import CpuOperator, Facts
 from ortboot._errors import OrtbootError
+from ortboot._output import json_heading, problems_to_json
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,7 +32,7 @@ class Report(Facts):
         facts = {
             field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(Facts)
         }
-        return {**heading(self.ok), **facts, "problems": problems_as_data(self.problems)}
+        return {**json_heading(self.ok), **facts, "problems": problems_to_json(self.problems)}
 
     def __str__(self) -> str:
         return text.render(self)

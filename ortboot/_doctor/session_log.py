@@ -8,15 +8,14 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import tempfile
 from typing import IO, TYPE_CHECKING, Iterator, NamedTuple
 
 from ortboot._data.releases import FIRST_TO_LOG_PLACEMENT_BY_SESSION
-from ortboot._ort import stderr
+from ortboot._system import stderr
 from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort, SessionOptions
+    from ortboot._session.protocols import Ort, SessionOptions
 
 VERBOSE, WARNING = 0, 2  # severities
 STDERR = 2
@@ -74,13 +73,12 @@ class Log:
 def captured(ort: Ort, options: SessionOptions) -> Iterator[Log]:
     """Create a session with those options inside. The log is filled on the way out."""
     log, options.log_severity_level = Log(), VERBOSE
-    with _scratch_file() as file:
+    with stderr.scratch_file() as file:
         try:
             with _stderr_into(file), _verbose_global_logger(ort):
                 yield log
         finally:
-            file.seek(0)
-            log.text = stderr.decode(file.read()).replace("\r", "")
+            log.text = stderr.read_log(file)
 
 
 @contextlib.contextmanager
@@ -106,10 +104,3 @@ def _verbose_global_logger(ort: Ort) -> Iterator[None]:
         yield
     finally:
         ort.set_default_logger_severity(WARNING)
-
-
-def _scratch_file() -> IO[bytes]:
-    """In memory where that can be, as a container may have no writable folder."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("ortboot"), "w+b")
-    return tempfile.TemporaryFile()

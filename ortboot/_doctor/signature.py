@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Session
+    from ortboot._session.protocols import Session
 
 UNNAMED_DIMENSION = "?"
 

@@ -3,51 +3,24 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Iterable, Iterator
 
 from ortboot._data.libraries import family_of, major_of
-from ortboot._errors import printable
+from ortboot._output import GREEN, RED, describe_build, labelled_lines, paint, problem_lines
 
 if TYPE_CHECKING:
     from ortboot._doctor.findings import CpuOperator, DriverFacts, GpuFacts, OrtFacts
     from ortboot._doctor.placement import Placement
     from ortboot._doctor.report import Report
-    from ortboot._errors import OrtbootError
 
-    Paint = Callable[[str, str], str]
-
-RED, GREEN, BOLD, RESET = "\033[31m", "\033[32m", "\033[1m", "\033[0m"  # ECMA-48's SGR
-LABEL_WIDTH, VERSION_WIDTH = 14, 8
+VERSION_WIDTH = 8
 GIB = 2**30
 OF_ONE_PROCESS = ("restart-needed", "forked", "context-lost", "driver-broken")
 
 
 def render(report: Report, verbose: bool = False, colour: bool = False) -> str:
-    paint = _in_colour if colour else _plain
-    lines = [*labelled(_sections(report, verbose)), *problems(report.problems, paint)]
-    return "\n".join([*lines, "", _verdict(report, paint)])
-
-
-def labelled(sections: Iterable[tuple[str, list[str]]]) -> list[str]:
-    lines = []
-    for label, rows in sections:
-        for row in rows:
-            lines.append(f"{label:<{LABEL_WIDTH}}{printable(row)}".rstrip())
-            label = ""  # only the first row has it
-    return lines
-
-
-def build_in_words(version: str, cuda: int | None, path: str) -> str:
-    build = f"for CUDA {cuda}" if cuda else "without CUDA"
-    return f"{version} {build}  {path}".lstrip()
-
-
-def _in_colour(style: str, text: str) -> str:
-    return f"{style}{text}{RESET}"
-
-
-def _plain(style: str, text: str) -> str:
-    return text
+    lines = [*labelled_lines(_sections(report, verbose)), *problem_lines(report.problems, colour)]
+    return "\n".join([*lines, "", _verdict(report, colour)])
 
 
 def _sections(report: Report, verbose: bool) -> Iterator[tuple[str, list[str]]]:
@@ -70,7 +43,7 @@ def _sections(report: Report, verbose: bool) -> Iterator[tuple[str, list[str]]]:
 
 
 def _onnxruntime(ort: OrtFacts | None) -> str:
-    return build_in_words(ort.version, ort.cuda, ort.path) if ort else "not found"
+    return describe_build(ort.version, ort.cuda, ort.path) if ort else "not found"
 
 
 def _driver(driver: DriverFacts | None) -> str:
@@ -134,30 +107,15 @@ def with_remedies(operators: Iterable[CpuOperator]) -> list[str]:
     return rows
 
 
-def problems(errors: Iterable[OrtbootError], paint: Paint = _plain) -> Iterator[str]:
-    commands_shown: set[str] = set()
-    for problem in errors:
-        yield ""
-        yield f"{paint(RED, f'[{problem.code}]')} {problem.message}"
-        if not problem.fix:
-            continue
-        if commands_shown.issuperset(problem.fix):
-            yield "Fix: as above."
-        else:
-            yield "Fix:"
-            yield from (f"  {paint(BOLD, command)}" for command in problem.fix)
-            commands_shown.update(problem.fix)
-
-
-def _verdict(report: Report, paint: Paint) -> str:
+def _verdict(report: Report, colour: bool) -> str:
     if report.ok and report.costly_operators:
         return f"ONNX Runtime works on GPU {report.device_id}. Costly nodes are on the CPU."
     if report.ok:
-        return paint(GREEN, f"ONNX Runtime works on GPU {report.device_id}.")
+        return paint(f"ONNX Runtime works on GPU {report.device_id}.", GREEN, colour)
     if report.smoke == "gpu":
         is_this_process = any(problem.code in OF_ONE_PROCESS for problem in report.problems)
         but = "this process cannot use it" if is_this_process else "the model does not load on it"
-        return paint(RED, f"The GPU works, but {but}.")
+        return paint(f"The GPU works, but {but}.", RED, colour)
     if report.smoke == "cpu":
         return "ONNX Runtime works on the CPU. It cannot use the GPU, for the reasons above."
-    return paint(RED, "ONNX Runtime cannot use the GPU.")
+    return paint("ONNX Runtime cannot use the GPU.", RED, colour)

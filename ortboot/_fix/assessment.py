@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from ortboot._data import libraries
 from ortboot._data.nvidia_packages import FIRST_TENSORRT_ON_PYPI
@@ -13,9 +13,13 @@ from ortboot._fix.steps import Fix
 from ortboot._gpu.target import Target
 from ortboot._libraries import compatibility, resolver, torch_libraries
 from ortboot._libraries.plan import LibraryRequest, Resolution
-from ortboot._process.state import Process
-from ortboot._system import ort_install
+from ortboot._system import loader, modules, ort_install
+from ortboot._system.host import Host
 from ortboot._system.ort_install import OrtInstall
+from ortboot._system.packages import Package, read_packages
+
+# Packages are slow to read, so they are kept until the list of their folders changes.
+_packages_by_folders: dict[tuple[str, ...], Mapping[str, Package]] = {}
 
 
 class Assessment(NamedTuple):
@@ -31,13 +35,11 @@ class Assessment(NamedTuple):
         return advice.with_fix(problems, self.fix, self.installation, self.target, tensorrt)
 
 
-def assess(
-    process: Process, request: LibraryRequest, target: Target, met: Sequence[Problem] = ()
-) -> Assessment:
+def assess(request: LibraryRequest, target: Target, met: Sequence[Problem] = ()) -> Assessment:
     """Reads files only. `met` are problems that have come to light in other ways."""
-    host = process.host().in_a_fresh_process()
+    host = loader.this_host().in_a_fresh_process()
     ort = ort_install.installed(host)
-    installation = read_installation(host, ort, process.packages(host))
+    installation = read_installation(host, ort, _installed_packages(host))
     target = builds.within_reach(builds.ort_rows(target, installation.uses_conda), target)
 
     def judge(ort: OrtInstall) -> tuple[Resolution, list[Problem]]:
@@ -55,6 +57,13 @@ def assess(
     problems = root_cause_first(dict.fromkeys(standing))
     fix = plan.plan_for(problems, installation, target, faulty_with)
     return Assessment(target, resolution, installation, problems, tuple(waived), fix)
+
+
+def _installed_packages(host: Host) -> Mapping[str, Package]:
+    folders = modules.metadata_folders(host)
+    if folders not in _packages_by_folders:
+        _packages_by_folders[folders] = read_packages(host)
+    return _packages_by_folders[folders]
 
 
 def _as_it_would_be(ort: OrtInstall, system: str, cuda: int) -> OrtInstall:

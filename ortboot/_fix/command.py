@@ -10,7 +10,7 @@ from ortboot._fix.apply import apply
 from ortboot._fix.steps import Fix, Step
 from ortboot._fix.verdict import Question, Verdict
 from ortboot._fix.verify import from_a_fresh_process
-from ortboot._process import state
+from ortboot._system import loader
 from ortboot._system.shell import Shell, detect_shell
 
 Consent = Callable[[], Optional[bool]]  # gives None if there is no one to ask
@@ -92,4 +92,4 @@ def _apply_and_examine(question: Question, before: Verdict, screen: IO[str]) -> 
 
 
 def _shell() -> Shell:
-    return detect_shell(state.current().host())
+    return detect_shell(loader.this_host())

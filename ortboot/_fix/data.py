@@ -5,20 +5,20 @@ from __future__ import annotations
 import base64
 from typing import Any, Sequence
 
-from ortboot._doctor.data import heading, problems_as_data
 from ortboot._errors import Run, SetVariable
 from ortboot._fix.steps import Download, Step, Write
 from ortboot._fix.verdict import Verdict
 from ortboot._gpu.target import Target
+from ortboot._output import json_heading, problems_to_json
 from ortboot._system.shell import Shell, format_command
 
 
 def of_verdict(verdict: Verdict, ok: bool) -> dict[str, Any]:
     return {
-        **heading(ok),
+        **json_heading(ok),
         "target": _of_target(verdict.target),
         "notes": list(verdict.notes),
-        "problems": problems_as_data(verdict.problems),
+        "problems": problems_to_json(verdict.problems),
     }
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import difflib
 from typing import TYPE_CHECKING, Iterator
 
-from ortboot._doctor import text as doctors
 from ortboot._errors import printable
 from ortboot._fix.steps import Download, Fix, Step, Write
 from ortboot._fix.verdict import Verdict
+from ortboot._output import labelled_lines, problem_lines
 from ortboot._system.shell import Shell, format_command
 
 if TYPE_CHECKING:
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 def findings(verdict: Verdict, with_commands: bool) -> str:
     sections = [("For", [str(verdict.target)]), ("ONNX Runtime", [verdict.ort])]
-    lines = doctors.labelled([*sections, ("Notes", list(verdict.notes))])
+    lines = labelled_lines([*sections, ("Notes", list(verdict.notes))])
     if with_commands:
-        lines += doctors.problems(verdict.problems)
+        lines += problem_lines(verdict.problems)
     else:
         lines += [f"\n[{problem.code}] {problem.message}" for problem in verdict.problems]
     return "\n".join(lines)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
-from ortboot._api.explain import with_commands
-from ortboot._doctor.text import build_in_words
 from ortboot._errors import OrtbootError, Problem, waiver_note
 from ortboot._fix.assessment import Assessment, assess
 from ortboot._fix.steps import Fix
 from ortboot._gpu.machine import this_machine
 from ortboot._gpu.target import Target
 from ortboot._libraries.plan import LibraryRequest
-from ortboot._process import state
+from ortboot._output import describe_build, errors_with_commands
+from ortboot._system import loader
 
 WILL_NOT_LAST = "The next install would undo this. `ortboot fix` makes it last."
 
@@ -31,9 +30,8 @@ class Verdict(NamedTuple):
 
 
 def from_files(question: Question) -> Verdict:
-    process = state.current()
-    target = question.target or this_machine(process.host())
-    assessment = assess(process, question.request, target)
+    target = question.target or this_machine(loader.this_host())
+    assessment = assess(question.request, target)
     return verdict_on(assessment, assessment.problems)
 
 
@@ -44,8 +42,8 @@ def verdict_on(assessment: Assessment, problems: Sequence[Problem]) -> Verdict:
         notes.append(WILL_NOT_LAST)
     return Verdict(
         target=assessment.target,
-        ort=build_in_words(ort.version, ort.cuda, ort.folder) if ort.files else "not found",
-        problems=with_commands(assessment.with_fix(problems)),
+        ort=describe_build(ort.version, ort.cuda, ort.folder) if ort.files else "not found",
+        problems=errors_with_commands(assessment.with_fix(problems)),
         notes=tuple(notes),
         fix=fix,
     )

@@ -4,35 +4,36 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ortboot._api.explain import with_commands
 from ortboot._errors import Failure, Problem
 from ortboot._fix import choose
 from ortboot._fix.assessment import Assessment, assess
 from ortboot._fix.verdict import Question, Verdict, from_files, verdict_on
+from ortboot._gpu import query
+from ortboot._libraries import load
 from ortboot._libraries.plan import Resolution
-from ortboot._ort import providers
-from ortboot._process import checks, child, libraries, state, survey
+from ortboot._output import errors_with_commands
+from ortboot._session import runtime
+from ortboot._system import child
 
 
 def from_a_fresh_process(question: Question) -> Verdict:
-    outcome = child.run(_examine, question)
-    if outcome is None:
+    try:
+        return child.call(_examine, question, doing="reading the installed files")
+    except child.Unavailable:
         return from_files(question)
-    verdict = outcome.result or from_files(question)
-    crashes = with_commands([outcome.crash] if outcome.crash else [])
-    return verdict._replace(problems=(*verdict.problems, *crashes))
+    except child.Died as death:
+        verdict: Verdict = death.progress or from_files(question)
+        return verdict._replace(problems=verdict.problems + errors_with_commands([death.problem]))
 
 
-def _examine(question: Question, send: child.Send[Verdict | None]) -> Verdict:
-    send(checks.FILES.doing, None)
-    process = state.current()
-    target = question.target or survey.whole(process)
-    assessment = assess(process, question.request, target)
+def _examine(question: Question) -> Verdict:
+    target = question.target or query.machine_and_gpus()
+    assessment = assess(question.request, target)
     if not _faults(assessment):
-        send(checks.LOAD.doing, verdict_on(assessment, ()))
-        met = tuple(_met_by_loading(process, assessment.resolution))
+        child.report_progress("loading the libraries", verdict_on(assessment, ()))
+        met = tuple(_met_by_loading(assessment.resolution))
         if met:
-            assessment = assess(process, question.request, target, met)
+            assessment = assess(question.request, target, met)
     return verdict_on(assessment, _faults(assessment))
 
 
@@ -43,10 +44,10 @@ def _faults(assessment: Assessment) -> tuple[Problem, ...]:
     return tuple(problem for problem in assessment.problems if problem.code != "ort-cpu-only")
 
 
-def _met_by_loading(process: state.Process, resolution: Resolution) -> Iterator[Problem]:
-    loaded = libraries.load(process, resolution)
+def _met_by_loading(resolution: Resolution) -> Iterator[Problem]:
+    loaded = load.load(resolution)
     yield from (problem for problem in loaded.problems if problem not in resolution.problems)
     try:
-        providers.import_ort(loaded)
+        runtime.import_ort(loaded)
     except Failure as failure:
         yield failure.problem

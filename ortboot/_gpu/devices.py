@@ -1,21 +1,20 @@
-"""The ways to name a GPU, and which of the visible ones a name stands for."""
+"""The ways to name a GPU, and finding the number of the one that "auto" or a UUID stands for."""
 
 from __future__ import annotations
 
+import os
 import re
-from typing import TYPE_CHECKING, Mapping, Sequence, Union
+from typing import Mapping, NamedTuple, Sequence, Union
 
-from ortboot._errors import Failure, Problem
+from ortboot._data.libraries import DRIVER_NAMES
+from ortboot._errors import Failure, Problem, log, warn
+from ortboot._gpu import driver, startup, state
 from ortboot._gpu.target import Gpu
+from ortboot._system.host import current_host
+from ortboot._system.signals import defer_signals
 
-if TYPE_CHECKING:
-    from uuid import UUID
-
-    import torch
-
-    DeviceId = Union[int, str, UUID, torch.device]  # what callers may pass
-
-Device = Union[int, str]  # CUDA's number for it; or AUTO or a UUID, which only the driver can place
+# This is CUDA's number for a GPU, or else "auto" or a UUID, which only the driver can place.
+DeviceChoice = Union[int, str]
 AUTO = "auto"
 
 NUMBERED = r"cuda:\s*([0-9]{1,9})"
@@ -23,9 +22,21 @@ NUMBERED = r"cuda:\s*([0-9]{1,9})"
 PREFIXED_UUID = r"(gpu|mig)-([0-9a-f][0-9a-f-]{0,35})"
 BARE_UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
+MEMORY_IS_UNKNOWN = (
+    "device_id='auto' takes GPU 0, because NVIDIA's management library (NVML) is absent or does "
+    "not tell the GPUs' free memory."
+)
 
-def named_by(text: str) -> Device | None:
-    """`text` is stripped and in lower case. None if it is no name, as a plain number is not."""
+
+class Listing(NamedTuple):
+    """The visible GPUs, and the free bytes of those for which that was wanted and could be read."""
+
+    gpus: Sequence[Gpu]
+    free_memory: Mapping[int, int]
+
+
+def parse_name(text: str) -> DeviceChoice | None:
+    """Read "auto", "cuda:1" or a UUID, in lower case. Return None for any other text."""
     if text == AUTO:
         return AUTO
     if match := re.fullmatch(NUMBERED, text):
@@ -35,13 +46,38 @@ def named_by(text: str) -> Device | None:
     return f"GPU-{text}" if re.fullmatch(BARE_UUID, text) else None
 
 
+def known_number(device: DeviceChoice) -> int | None:
+    """Return a device's number, or None if the driver has yet to be asked for it."""
+    return device if isinstance(device, int) else state.chosen_gpus.get(_key(device))
+
+
+def number_of(device: DeviceChoice, *, may_start_driver: bool = False) -> int:
+    """Return a device's number. A name is looked up once in each process.
+
+    A child process asks the driver, unless this process may start it or has already done so.
+    """
+    known = known_number(device)
+    if known is not None:
+        return known
+    if current_host(loaded=()).system not in DRIVER_NAMES:
+        raise Failure(Problem("no-device", "There is no CUDA for this system, and so no GPU."))
+    name = str(device)
+    ask_here = may_start_driver or driver.is_in_use()
+    listing = _list_gpus(name) if ask_here else _list_gpus_in_child(name)
+    number = _choose(name, listing)
+    log(f"device_id={name!r} is GPU {number}")
+    return state.chosen_gpus.setdefault(_key(name), number)  # Another thread may have been quicker.
+
+
 def with_most_memory(free: Mapping[int, int]) -> int:
-    """Takes each GPU's free memory by its number. The lowest number wins a tie."""
+    """Return the number of the GPU with the most free memory. The lowest number wins a tie."""
     return max(sorted(free), key=free.__getitem__)
 
 
 def with_uuid(uuid: str, visible: Sequence[Gpu], env: Mapping[str, str]) -> int:
-    matches = [gpu for gpu in visible if _digits(gpu.uuid).startswith(_digits(uuid))]
+    """Return the number of the one GPU whose UUID starts like this, or raise a Failure."""
+    digits = uuid.partition("-")[2]
+    matches = [gpu for gpu in visible if gpu.uuid.partition("-")[2].startswith(digits)]
     if len(matches) == 1:
         return matches[0].id
     how_many = "More than one GPU" if matches else "No GPU"
@@ -52,5 +88,38 @@ def with_uuid(uuid: str, visible: Sequence[Gpu], env: Mapping[str, str]) -> int:
     raise Failure(Problem("bad-device-id", summary, tuple(evidence)))
 
 
-def _digits(uuid: str) -> str:
-    return uuid.partition("-")[2]
+def _key(name: str) -> tuple[str, str | None]:
+    # Until CUDA has started, this variable decides which GPUs there are.
+    return name, os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def _choose(name: str, listing: Listing) -> int:
+    if name != AUTO:
+        return with_uuid(name, listing.gpus, os.environ)
+    if listing.free_memory:
+        return with_most_memory(listing.free_memory)
+    if len(listing.gpus) > 1:
+        warn(RuntimeWarning(MEMORY_IS_UNKNOWN))
+    return 0
+
+
+def _list_gpus(name: str) -> Listing:
+    """List the GPUs without making contexts, each of which would hold hundreds of megabytes."""
+    gpus = startup.list_gpus()
+    if name != AUTO or len(gpus) == 1:
+        return Listing(gpus, {})
+    return Listing(gpus, startup.call_with_timeout(_free_memory, gpus))
+
+
+def _free_memory(gpus: Sequence[Gpu]) -> dict[int, int]:
+    readings = {gpu.id: driver.memory(gpu.id) for gpu in gpus}
+    return {number: memory.free for number, memory in readings.items() if memory}
+
+
+def _list_gpus_in_child(name: str) -> Listing:
+    with defer_signals():
+        from ortboot._system import child  # It imports subprocess, which is slow.
+    try:
+        return child.call(_list_gpus, name, doing="starting the driver")
+    except child.Unavailable:
+        return _list_gpus(name)

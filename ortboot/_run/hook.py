@@ -12,11 +12,11 @@ import os
 import sys
 from typing import Any, Literal, Mapping, NamedTuple
 
-from ortboot._api.explain import ExplainFailures
-from ortboot._api.preload import resolve
+from ortboot._api import resolve
 from ortboot._errors import warn
+from ortboot._explain import ExplainFailures
+from ortboot._libraries import load
 from ortboot._libraries.plan import LibraryRequest
-from ortboot._process import libraries, state
 
 # Each Python reads these with its own release of ortboot, so their forms must not change.
 VARIABLE = "ORTBOOT_RUN"  # "<device or nothing>,<1 to override the CPU or nothing>"
@@ -58,7 +58,7 @@ def activate() -> None:
     sys.meta_path.insert(0, _PatchOnImport(settings))
     # Not preload(), which would plan a fix for each problem in each Python that starts.
     with ExplainFailures():
-        libraries.preload(state.current(), LibraryRequest(), despite_problems=True)
+        load.preload(LibraryRequest(), despite_problems=True)
     if "onnxruntime" in sys.modules:
         _patch(settings)
 
@@ -71,7 +71,7 @@ def _settings_in(env: Mapping[str, str]) -> Settings:
 
 
 def _patch(settings: Settings) -> None:
-    from ortboot._api.patch import patch
+    from ortboot._patch import patch
 
     patch(**settings._asdict())
 

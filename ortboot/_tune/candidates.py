@@ -6,7 +6,8 @@ from typing import Mapping, NamedTuple
 
 from ortboot._data.providers import CONV_SEARCH_OPTION, CUDA
 from ortboot._doctor.placement import Placement, convolves_on_the_gpu
-from ortboot._ort import defaults, options
+from ortboot._session import options
+from ortboot._session.request import default_conv_search
 
 GRAPH, NHWC, TF32 = "enable_cuda_graph", "prefer_nhwc", "use_tf32"
 
@@ -45,7 +46,9 @@ def worth_timing(
 
     candidates = [ON_THE_CPU, AS_IT_COMES]
     if may_convolve:
-        candidates += [each for name, each in SEARCHES.items() if name != defaults.search(release)]
+        candidates += [
+            each for name, each in SEARCHES.items() if name != default_conv_search(release)
+        ]
         candidates.append(WITH_NHWC)
     if can_be_a_graph:
         candidates.append(WITH_A_GRAPH)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, Sequence, TypeVar
+from typing import Callable, NamedTuple, Sequence, TypeVar
 
-from ortboot._api import diagnose
-from ortboot._api.explain import ExplainFailures
+from ortboot._doctor import diagnosis
 from ortboot._doctor.report import Report
 from ortboot._errors import Failure, OrtbootError, Problem
-from ortboot._gpu.devices import Device
-from ortboot._process import child
+from ortboot._explain import ExplainFailures
+from ortboot._gpu.devices import DeviceChoice
+from ortboot._system import child
 from ortboot._system.ort_install import release_of
 from ortboot._tune import candidates, files, inputs, results, trial
 from ortboot._tune.candidates import AS_IT_COMES, IN_FULL_PRECISION, Candidate
@@ -27,7 +27,7 @@ NO_CHILDREN = Problem("process-limit", "tune cannot start the processes that it 
 
 class Task(NamedTuple):
     model: str
-    device_id: Device | None
+    device_id: DeviceChoice | None
     shapes: Sequence[GivenShape]
     files: Sequence[str]
 
@@ -52,7 +52,7 @@ class Tuning(NamedTuple):
 
 def tune(task: Task, tell: Tell) -> Tuning:
     """Raises only for a wrong call."""
-    asked = diagnose.question(task.model, task.device_id)
+    asked = diagnosis.parse_question(task.model, task.device_id)
     # With ~ expanded, and with the number that the calls which tune prints have to agree on.
     device_id = None if asked.no_such_gpu else asked.device_id
     tuning = Tuning(task._replace(model=str(asked.model), device_id=device_id))
@@ -60,7 +60,7 @@ def tune(task: Task, tell: Tell) -> Tuning:
         tell("reading the model and its inputs")
         workload = _workload(tuning.task)
         tell("checking the GPU")
-        report = diagnose.report_of(asked, diagnose.find(asked))
+        report = diagnosis.report_of(asked, diagnosis.investigate(asked))
         tuning = tuning._replace(report=report, problems=report.problems)
         if report.problems:
             return tuning
@@ -123,14 +123,9 @@ def _why_nothing_compares(timed: Sequence[Result]) -> tuple[OrtbootError, ...]:
     return (errors[0],) if len(errors) == len(on_the_gpu) else ()
 
 
-def _in_a_child(function: Callable[[A, child.Send[Any]], T | OrtbootError], argument: A) -> T:
+def _in_a_child(function: Callable[[A], T], argument: A) -> T:
     with ExplainFailures():
-        outcome = child.run(function, argument)
-        if outcome is None:
-            raise Failure(NO_CHILDREN)
-        if outcome.crash:
-            raise Failure(outcome.crash)
-    if isinstance(outcome.result, OrtbootError):
-        raise outcome.result
-    assert outcome.result is not None
-    return outcome.result
+        try:
+            return child.call(function, argument)
+        except child.Unavailable:
+            raise Failure(NO_CHILDREN) from None

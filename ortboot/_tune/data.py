@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from ortboot._doctor.data import heading, problems_as_data
+from ortboot._output import json_heading, problems_to_json
 from ortboot._tune import advice
 from ortboot._tune.course import Task, Tuning
 from ortboot._tune.results import Figure, Result
@@ -15,7 +15,7 @@ def of_tuning(tuning: Tuning) -> dict[str, object]:
     best, feeds = tuning.best, tuning.workload.feeds if tuning.workload else ()
     operators = tuning.report.cpu_operators if tuning.report else ()
     return {
-        **heading(ok=best is not None),
+        **json_heading(ok=best is not None),
         "device_id": tuning.task.device_id,
         "shapes": [{name: list(array.shape) for name, array in feed.items()} for feed in feeds],
         "results": [_of_result(result, tuning.task) for result in tuning.results],
@@ -24,7 +24,7 @@ def of_tuning(tuning: Tuning) -> dict[str, object]:
         "message": advice.verdict(tuning) if best else None,
         "notes": advice.notes(tuning),
         "cpu_operators": [dataclasses.asdict(operator) for operator in operators],
-        "problems": problems_as_data(tuning.problems),
+        "problems": problems_to_json(tuning.problems),
     }
 
 
@@ -39,7 +39,7 @@ def _of_result(result: Result, task: Task) -> dict[str, object]:
         "steady_ms": _of_figure(result.figure("steady")),
         "distance": distance if distance is not None and math.isfinite(distance) else None,
         "ok": result.is_sound,
-        "problems": problems_as_data([result.error] if result.error else []),
+        "problems": problems_to_json([result.error] if result.error else []),
         "call": advice.call(result.candidate, task),
     }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Iterator, Sequence
 
 from ortboot._doctor import text as doctor
+from ortboot._output import labelled_lines, problem_lines
 from ortboot._tune import advice
 from ortboot._tune.advice import milliseconds
 from ortboot._tune.course import PROCESSES, Tuning
@@ -18,13 +19,13 @@ LEGEND = (
 
 
 def render(tuning: Tuning) -> str:
-    lines = doctor.labelled(_sections(tuning))
+    lines = labelled_lines(_sections(tuning))
     if tuning.results:
         lines += ["", *_table([HEADINGS, *map(_row, tuning.results)]), LEGEND]
     for result in tuning.results:
         if result.error and result.error not in tuning.problems:
             lines += ["", f"{result.candidate.name}: [{result.error.code}] {result.error.message}"]
-    lines += doctor.problems(tuning.problems)
+    lines += problem_lines(tuning.problems)
     if tuning.best is None:
         return "\n".join([*lines, "", "The GPU cannot be compared with the CPU."])
     conclusion = [advice.verdict(tuning), *advice.notes(tuning)]

@@ -5,23 +5,23 @@ from __future__ import annotations
 import functools
 import statistics
 import time
-import warnings
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
-from ortboot._api.explain import ExplainFailures
-from ortboot._api.session import create_session
+from ortboot._api import create_session
 from ortboot._doctor import signature
 from ortboot._doctor.signature import Input
-from ortboot._errors import Failure, OrtbootError, Problem, SlowModelWarning
+from ortboot._errors import Failure, OrtbootError, Problem
+from ortboot._explain import ExplainFailures
 from ortboot._libraries.plan import LibraryRequest
-from ortboot._ort import failures
-from ortboot._process import child, sessions, state
+from ortboot._session import create, failures
+from ortboot._session.request import SessionRequest
+from ortboot._system import child
 from ortboot._tune import distance, inputs
 from ortboot._tune.candidates import Candidate
 from ortboot._tune.inputs import Feed
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Session
+    from ortboot._session.protocols import Session
 
 Outputs = Sequence[Any]
 Run = Callable[[Feed], Outputs]
@@ -53,24 +53,18 @@ class Timing(NamedTuple):
     distance: float
 
 
-def read_inputs(model: str, send: child.Send[Any]) -> tuple[Input, ...] | OrtbootError:
-    send("loading the model on the CPU", None)
-    try:
-        return signature.inputs_of(_on_the_cpu(model))
-    except OrtbootError as error:
-        return error
+def read_inputs(model: str) -> tuple[Input, ...]:
+    child.report_progress("loading the model on the CPU")
+    return signature.inputs_of(_on_the_cpu(model))
 
 
-def complete(workload: Workload, send: child.Send[Any]) -> Workload | OrtbootError:
+def complete(workload: Workload) -> Workload:
     """Add the CPU's results, and other shapes that the model is seen to take."""
-    send("running the model on the CPU", None)
-    try:
-        session = _on_the_cpu(workload.model)
-        run = _explained(functools.partial(session.run, None), "on the CPU")
-        expected = [run(feed) for feed in workload.feeds]
-        again = run(workload.feeds[0])
-    except OrtbootError as error:
-        return error
+    child.report_progress("running the model on the CPU")
+    session = _on_the_cpu(workload.model)
+    run = _explained(functools.partial(session.run, None), "on the CPU")
+    expected = [run(feed) for feed in workload.feeds]
+    again = run(workload.feeds[0])
     pairs = enumerate(zip(again, expected[0]))
     compared = [index for index, pair in pairs if distance.between(*pair) <= distance.OF_ROUNDING]
 
@@ -82,23 +76,19 @@ def complete(workload: Workload, send: child.Send[Any]) -> Workload | OrtbootErr
     return workload._replace(made_up=made_up, expected=expected, compared=compared)
 
 
-def measure(trial: Trial, send: child.Send[Any]) -> Timing | OrtbootError:
+def measure(trial: Trial) -> Timing:
     workload, options = trial.workload, trial.candidate.options
-    warnings.simplefilter("ignore", SlowModelWarning)  # tune shows the doctor's fuller account
-    try:
-        send("creating the session", None)
-        if options is None:
-            session = _on_the_cpu(workload.model)
-        else:
-            session = create_session(workload.model, trial.device_id, provider_options=options)
-        send("running the model", None)
-        run: Run = functools.partial(session.run, None)
-        if trial.candidate.has_a_graph:
-            run = _ReplayedGraph(session, trial.device_id).run
-            workload = workload._replace(made_up=())  # a graph has one shape
-        return _time(_explained(run, "on the CPU" if options is None else "on the GPU"), workload)
-    except OrtbootError as error:
-        return error
+    child.report_progress("creating the session")
+    if options is None:
+        session = _on_the_cpu(workload.model)
+    else:
+        session = create_session(workload.model, trial.device_id, provider_options=options)
+    child.report_progress("running the model")
+    run: Run = functools.partial(session.run, None)
+    if trial.candidate.has_a_graph:
+        run = _ReplayedGraph(session, trial.device_id).run
+        workload = workload._replace(made_up=())  # a graph has one shape
+    return _time(_explained(run, "on the CPU" if options is None else "on the GPU"), workload)
 
 
 def _time(run: Run, workload: Workload) -> Timing:
@@ -135,7 +125,7 @@ def _milliseconds(run: Run, feeds: Sequence[Feed]) -> float:
 
 def _on_the_cpu(model: str) -> Session:
     with ExplainFailures():
-        return sessions.on_cpu(state.current(), LibraryRequest(), model, sess_options=None)
+        return create.open_on_cpu(SessionRequest(0, LibraryRequest(), model=model))
 
 
 def _explained(run: Run, where: str) -> Run:
@@ -143,7 +133,7 @@ def _explained(run: Run, where: str) -> Run:
         try:
             return run(feed)
         except Exception as cause:
-            if not failures.is_its_own(cause):
+            if not failures.is_from_ort(cause):
                 raise
             summary = f"The model fails {where} with these inputs."
             with ExplainFailures():

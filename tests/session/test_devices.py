@@ -16,7 +16,7 @@ import ortboot
 from ortboot._errors import Failure
 from ortboot._gpu import devices
 from ortboot._gpu.target import Gpu
-from ortboot._ort.options import as_device
+from ortboot._session.options import parse_device
 
 CUDA = "CUDAExecutionProvider"
 FIRST, SECOND = "a0a1a2a3-a4a5-a6a7-a8a9-aaabacadaeaf", "b0b1b2b3-b4b5-b6b7-b8b9-babbbcbdbebf"
@@ -39,13 +39,13 @@ def three(working):
     ],
 )
 def test_forms(value, device):
-    assert as_device(value) == device
+    assert parse_device(value) == device
 
 
 @pytest.mark.parametrize("value", ["cpu", "cuda:", "cuda:1.5", "gpu", "b0b1", "0,1", "1" * 5000])
 def test_what_names_no_gpu(value):
     with pytest.raises(Failure, match=r"bad-option.*'cuda:1', a UUID or 'auto'"):
-        as_device(value)
+        parse_device(value)
 
 
 def test_start_of_a_uuid_must_fit_one_gpu():

@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 
-from ortboot._api.explain import to_error
 from ortboot._errors import CODES, Problem
+from ortboot._explain import to_error
 
 
 @pytest.mark.parametrize("code", CODES)

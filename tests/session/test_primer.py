@@ -95,7 +95,7 @@ def test_smoke_model_follows_primers_that_have_ended_and_waits_for_no_other(
     logging_libraries, before, milliseconds, freed
 ):
     code = f"""
-        from ortboot._ort import smoke
+        from ortboot._session import smoke
         from ortboot._process import state
         {before}
         run, held = smoke.run_on_gpu, []

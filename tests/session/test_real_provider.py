@@ -109,7 +109,7 @@ def test_smoke_model_with_a_node_on_the_cpu_is_no_proof(provider):
     model.opset_import[0].version = 12
     (provider.home / "smoke.onnx").write_bytes(model.SerializeToString())
     problem = provider.run("""
-        from ortboot._ort import smoke
+        from ortboot._session import smoke
         smoke.WITH_CONV = open("smoke.onnx", "rb").read()
         tell(attempt(ortboot.create_session, "model.onnx"))
     """)

@@ -6,7 +6,7 @@ from support import smoke_models
 from support.cases import errors_under
 
 import ortboot
-from ortboot._ort import smoke
+from ortboot._session import smoke
 
 
 def create():

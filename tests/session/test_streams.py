@@ -6,7 +6,7 @@ import pytest
 
 from ortboot._data.providers import CUDA, NEWEST_KNOWN_RELEASE, STREAM_OPTION
 from ortboot._errors import Failure
-from ortboot._ort import request
+from ortboot._session import request
 
 
 def build(release=NEWEST_KNOWN_RELEASE, **options):

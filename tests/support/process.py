@@ -8,7 +8,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from ortboot._ort.smoke_models import WITH_CONV
+from ortboot._session.smoke import WITH_CONV
 
 from .inside import attempt
 from .machine import shown

@@ -1,16 +1,8 @@
 """The generator of the smoke models. Run it to write them into the package again."""
 
-from pathlib import Path
-
 from onnx import TensorProto, helper
 
-from ortboot._ort import smoke
-
-HEADING = '''"""The smoke models, as tests/support/smoke_models.py writes them.
-
-They are code rather than files, so that they come along in a zip and in any frozen app.
-"""
-'''
+from ortboot._session import smoke
 
 
 def build(conv):
@@ -35,4 +27,4 @@ def assignment(name, data):
 if __name__ == "__main__":
     names = {"WITH_CONV": True, "WITHOUT_CONV": False}
     parts = [assignment(name, build(conv).SerializeToString()) for name, conv in names.items()]
-    Path(smoke.__file__).with_name("smoke_models.py").write_text("\n".join([HEADING, *parts]))
+    print("".join(parts), end="")

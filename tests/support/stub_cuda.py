@@ -76,7 +76,7 @@ def _save_smoke_result():
     ortboot.preload()
     import onnxruntime
 
-    from ortboot._ort import smoke
+    from ortboot._session import smoke
 
     session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
     session.run(None, smoke._inputs(conv=True))[0].tofile("result")

@@ -1,0 +1,393 @@
+"""The public functions, apart from `patch` and `unpatch`.
+
+Each one checks its arguments, has a folder below do the work, and explains a failure. What only
+some of them need is imported inside those, so that a program which only preloads starts quickly.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+from ortboot._data.providers import CPU, CUDA
+from ortboot._data.releases import FIRST_WITH_OPTIONS_IN_PROVIDERS
+from ortboot._errors import Failure, bad_option, log, warn
+from ortboot._explain import (
+    ExplainFailures,
+    cpu_could_help,
+    errors_for,
+    parse_fallback,
+    warn_of_fallback,
+)
+from ortboot._libraries import load
+from ortboot._libraries.plan import LibraryRequest, Resolution
+from ortboot._libraries.plan import Plan as Plan
+from ortboot._system import limits
+from ortboot._system.ort_install import installed_release
+from ortboot._system.signals import defer_signals
+
+if TYPE_CHECKING:
+    import onnxruntime
+
+    from ortboot._doctor.report import Report
+    from ortboot._session.request import SessionRequest
+    from ortboot._types import Device, Model, Paths, ProviderOptions, Providers
+
+
+def preload(
+    *, search_paths: Paths = (), cudnn: bool = True, tensorrt: bool = False, strict: bool = True
+) -> Plan:
+    """Find the NVIDIA libraries that ONNX Runtime needs, and load them into this process.
+
+    Call it before importing onnxruntime. It needs no GPU, imports neither ONNX Runtime nor torch,
+    and is safe before `fork`. A second call does nothing.
+
+    Args:
+        search_paths: A folder, or several, to search before wheels, conda and the system.
+        cudnn: False does without cuDNN, which ONNX Runtime allows from 1.28.
+        tensorrt: True also loads TensorRT.
+        strict: False loads what it can, and returns the problems in the plan instead of raising.
+
+    Returns:
+        The plan: the libraries that were loaded, where each was found, and what was turned down.
+
+    Raises:
+        OrtbootError: ONNX Runtime or a library is missing, damaged or built for another CUDA. If
+            the files show that, nothing is loaded, so a call with other folders can still succeed.
+    """
+    with ExplainFailures():
+        request = LibraryRequest.from_arguments(search_paths, cudnn, tensorrt)
+    with ExplainFailures(request):
+        resolution = load.preload(request, despite_problems=not strict)
+        if strict and resolution.blocking_problems:
+            raise Failure(resolution.blocking_problems[0])
+        return _plan_with_errors(resolution)
+
+
+def resolve(*, search_paths: Paths = (), cudnn: bool = True, tensorrt: bool = False) -> Plan:
+    """Work out which libraries `preload` would load, without loading them.
+
+    Args:
+        search_paths: A folder, or several, to search before wheels, conda and the system.
+        cudnn: False does without cuDNN, which ONNX Runtime allows from 1.28.
+        tensorrt: True also looks for TensorRT.
+
+    Returns:
+        The plan. Its `problems` are the errors that stand in the way, with the root cause first.
+
+    Raises:
+        OrtbootError: An argument is wrong, or the process is out of memory or file descriptors.
+    """
+    with ExplainFailures():
+        request = LibraryRequest.from_arguments(search_paths, cudnn, tensorrt)
+        return _plan_with_errors(load.resolve(request))
+
+
+def create_session(
+    model: Model,
+    device_id: Device | None = None,
+    *,
+    provider_options: ProviderOptions | None = None,
+    providers: Providers | None = None,
+    sess_options: onnxruntime.SessionOptions | None = None,
+    fallback: Literal["cpu"] | None = None,
+    validate: bool | Literal["isolated"] = True,
+    tensorrt: bool = False,
+    search_paths: Paths = (),
+) -> onnxruntime.InferenceSession:
+    """Create an ONNX Runtime session on the GPU, or raise an error with the cause and the fix.
+
+    This loads the libraries, checks the driver and the GPU, and verifies that the session has the
+    providers and options that were asked for. The session never moves to the CPU by itself.
+
+    Args:
+        model: The path of an ONNX model, its bytes, or an `onnx.ModelProto`.
+        device_id: The GPU, as its number, a name such as "cuda:1", a `torch.device`, its UUID, or
+            "auto" for the one with the most free memory. It is GPU 0 unless the options name one.
+        provider_options: Options for CUDA and TensorRT, such as `{"gpu_mem_limit": "2GiB"}`. They
+            are checked, and spelt as the installed release requires. A list with a dict for each
+            of `providers` works too.
+        providers: The providers in order of precedence, as names or (name, options) pairs. One
+            must be CUDA or TensorRT. The default is CUDA, and then the CPU for single nodes.
+        sess_options: An `onnxruntime.SessionOptions`. If providers have been added to it, they are
+            kept unless this call names providers or options as well.
+        fallback: "cpu" returns a CPU session, with a `FallbackWarning`, if the GPU cannot be used.
+            A wrong argument or a faulty model still raises.
+        validate: True runs a tiny model once on each GPU, and checks its result. "isolated" does
+            that in a child process first, so that a crash or a hang becomes an error. False skips
+            that model, but no other check.
+        tensorrt: True puts TensorRT before CUDA, and raises if it cannot be used.
+        search_paths: A folder, or several, to search before wheels, conda and the system.
+
+    Returns:
+        An `onnxruntime.InferenceSession`.
+
+    Raises:
+        OrtbootError: The first fault in this order: the arguments, ONNX Runtime's installation,
+            the libraries, the driver and the GPU, the smoke model, and the model. For a wrong
+            argument it is also a ValueError.
+
+    Warns:
+        FallbackWarning: The session is on the CPU. The warning's `cause` is the error.
+        SlowModelWarning: Heavy nodes of the model have no CUDA kernel, and run on the CPU.
+    """
+    with ExplainFailures(), defer_signals():
+        from ortboot._session import create, plugin, state
+        from ortboot._session import request as requests
+        from ortboot._session.model import to_path_or_bytes
+
+        may_fall_back = parse_fallback(fallback)
+        _check_session_arguments(validate, sess_options)
+        source, release = to_path_or_bytes(model), installed_release()
+        given = requests.collect(providers, provider_options)
+        request = requests.build(given, device_id, tensorrt, release)
+        request = request._replace(model=source, sess_options=sess_options, validate=bool(validate))
+        request = request.with_defaults(release).with_search_paths(search_paths)
+
+    # As in ONNX Runtime, providers that the call names count for more than those of sess_options.
+    names_providers = providers is not None or bool(provider_options) or tensorrt
+    # Whatever has killed one child would kill this process too.
+    isolate = validate == "isolated" or (state.child_has_crashed and (validate or may_fall_back))
+
+    with ExplainFailures(request.libraries):
+        try:
+            if plugin.has_own_providers(sess_options) and not names_providers:
+                session = create.open_with_own_providers(request, on_any_gpu=device_id is None)
+            else:
+                if isolate:
+                    _validate_in_child(request)
+                session = create.open_on_gpu(request, create.new_session)
+        except Failure as failure:
+            if not (may_fall_back and cpu_could_help(failure) and _cpu_is_safe(failure, request)):
+                raise
+            session = create.open_on_cpu(request)
+            warn_of_fallback(failure, request.libraries)
+        else:
+            create.finish(session, request)
+        return session
+
+
+def provider_options(device_id: Device = 0, **options: object) -> dict[str, str]:
+    """Check options for the CUDA provider, and spell them as the installed ONNX Runtime does.
+
+    This loads no library. It needs a GPU only to find the one that "auto" or a UUID stands for.
+
+    Args:
+        device_id: The GPU, in any form that `create_session` takes.
+        **options: CUDA's options, such as `gpu_mem_limit="2GiB"` or `use_tf32=False`.
+
+    Returns:
+        A dict of strings, with the GPU's number under "device_id".
+
+    Raises:
+        OrtbootError: An option or its value is wrong, ONNX Runtime is not installed, or no GPU
+            answers to the name.
+    """
+    with ExplainFailures():
+        request = _cuda_request(device_id, options)
+        return dict(request.on_gpu(_number_of(request.device)).providers[CUDA])
+
+
+def providers(device_id: Device = 0, **options: object) -> list[Any]:
+    """Preload, and return a `providers` argument for a library that creates its own session.
+
+    That session is not validated. `require_gpu` checks it afterwards.
+
+    Args:
+        device_id: The GPU, in any form that `create_session` takes.
+        **options: CUDA's options, such as `gpu_mem_limit="2GiB"` or `use_tf32=False`.
+
+    Returns:
+        CUDA and then the CPU. CUDA is a (name, options) pair, or a bare name if it needs no option.
+
+    Raises:
+        OrtbootError: An option is wrong, or ONNX Runtime or a library cannot be used.
+    """
+    with ExplainFailures():
+        request = _cuda_request(device_id, options)
+        with defer_signals():
+            from ortboot._session import create
+
+            release = installed_release()
+        has_options = request.providers[CUDA] != {"device_id": "0"}
+        if has_options and release and release < FIRST_WITH_OPTIONS_IN_PROVIDERS:
+            summary = "ONNX Runtime 1.6 takes no options in providers; see provider_options()."
+            raise bad_option(summary)
+
+    with ExplainFailures(request.libraries):
+        loaded = load.preload(request.libraries, despite_problems=False)
+        if loaded.problems:
+            raise Failure(loaded.problems[0])
+        request = request.on_gpu(_number_of(request.device))
+        values = request.providers[CUDA]
+        if loaded.ort.uses_plugin:
+            # The checks register the plugin. Until then, its name would give a session on the CPU.
+            create.check_gpu(request)
+        # A plugin's default is the first GPU that it lists, which need not be CUDA's first.
+        is_the_default = values == {"device_id": "0"} and not loaded.ort.uses_plugin
+        return [CUDA if is_the_default else (CUDA, values), CPU]
+
+
+def require_gpu(session: onnxruntime.InferenceSession, device_id: Device | None = None) -> None:
+    """Raise an error unless a session is on the GPU, and the GPU still answers.
+
+    This is quick enough for a liveness probe, and safe while other threads run the session.
+
+    Args:
+        session: Any `onnxruntime.InferenceSession`, whoever has created it.
+        device_id: The GPU that it must be on, in any form that `create_session` takes. By default
+            any GPU will do.
+
+    Raises:
+        OrtbootError: The code is "cpu-fallback" if the session is not on that GPU, "context-lost"
+            if a kernel's fault has ended CUDA there, and "forked" if a parent process created it.
+    """
+    with ExplainFailures():
+        if not hasattr(session, "get_providers"):
+            kind = type(session).__name__
+            raise bad_option(f"require_gpu needs an InferenceSession, not {kind}.")
+        from ortboot._gpu import driver, liveness
+        from ortboot._session import construct
+
+        wanted = None if device_id is None else _number_of(device_id)
+        actual = construct.require_gpu_provider(session, wanted)
+        problems = liveness.problems(actual) if driver.open_if_loaded() else []
+        if problems:
+            raise Failure(problems[0])
+
+
+def is_available(device_id: Device = 0) -> bool:
+    """Return whether ONNX Runtime can run a tiny model on a GPU.
+
+    A child process tries it, once for each GPU, so this is safe before `fork`. It is tried in this
+    process if that already uses CUDA, or if there can be no child, as under uWSGI.
+
+    Args:
+        device_id: The GPU, in any form that `create_session` takes.
+
+    Returns:
+        False for any fault, which raises no error but goes to the logger "ortboot".
+
+    Warns:
+        RuntimeWarning: The answer is False because `device_id` or ORTBOOT_TIMEOUT is wrong.
+    """
+    try:
+        with defer_signals():
+            from ortboot._session import isolated
+        isolated.require_available(_number_of(device_id))
+    except (Failure, OSError, MemoryError) as error:
+        if not isinstance(error, Failure) and not limits.from_exception(error):
+            raise
+        if isinstance(error, Failure) and error.problem.code == "bad-option":
+            warn(RuntimeWarning(f"is_available() is False, because: {error}"))
+        log(f"GPU {device_id!r} is not available: {error}")
+        return False
+    return True
+
+
+def warm_up(device_id: Device = 0) -> None:
+    """Start the driver and load the libraries in the background, and return at once.
+
+    Call it early, if the program has other work to do before its first session. `create_session`
+    waits for what is left, and reports any fault. Do not fork workers after this.
+
+    Args:
+        device_id: The GPU, in any form that `create_session` takes.
+
+    Raises:
+        OrtbootError: `device_id` or ORTBOOT_TIMEOUT is wrong.
+    """
+    with ExplainFailures():
+        with defer_signals():
+            from ortboot._gpu import devices
+            from ortboot._session import head_start, options
+
+        head_start.warm_up(devices.known_number(options.parse_device(device_id)))
+
+
+def diagnose(
+    model: Model | None = None,
+    device_id: Device | None = None,
+    *,
+    provider_options: ProviderOptions | None = None,
+    search_paths: Paths = (),
+) -> Report:
+    """Check the installation, the driver and a GPU, and report every problem at once.
+
+    This is what `ortboot doctor` prints. Whatever can crash or hang runs in a child process, so
+    this process stays safe to fork.
+
+    Args:
+        model: A model in any form that `create_session` takes. With one, the report also says
+            which of its nodes run on the CPU, and why.
+        device_id: The GPU, in any form that `create_session` takes. It is GPU 0 unless the options
+            name one.
+        provider_options: The options that the program passes to `create_session`.
+        search_paths: A folder, or several, to search before wheels, conda and the system.
+
+    Returns:
+        A report. `ok` says whether the GPU works, `problems` holds the errors, `str()` gives the
+        doctor's text and `to_dict()` its JSON.
+
+    Raises:
+        OrtbootError: An argument is wrong. A fault of the machine goes into the report instead.
+    """
+    with ExplainFailures(), defer_signals():
+        from ortboot._doctor import diagnosis
+
+    question = diagnosis.parse_question(model, device_id, provider_options, search_paths)
+    return diagnosis.report_of(question, diagnosis.investigate(question))
+
+
+def _plan_with_errors(resolution: Resolution) -> Plan:
+    if not resolution.blocking_problems:
+        return resolution.plan
+    errors = errors_for(resolution.blocking_problems, resolution.request)
+    return resolution.plan._replace(problems=errors)
+
+
+def _check_session_arguments(validate: object, sess_options: object) -> None:
+    if validate not in (True, False, "isolated"):
+        raise bad_option(f"validate must be True, False or 'isolated', not {validate!r}.")
+    if sess_options is not None and not hasattr(sess_options, "graph_optimization_level"):
+        raise bad_option(f"sess_options must be onnxruntime.SessionOptions, not {sess_options!r}.")
+
+
+def _validate_in_child(request: SessionRequest) -> None:
+    with defer_signals():
+        from ortboot._session import isolated
+
+    isolated.validate(request)
+
+
+def _cpu_is_safe(failure: Failure, request: SessionRequest) -> bool:
+    """Return False if what crashed a child would also crash a CPU session in this process."""
+    from ortboot._session import runtime
+
+    if failure.problem.code != "crashed" or runtime.is_imported():
+        return True
+    from ortboot._session import isolated
+
+    return isolated.cpu_is_safe(request.libraries)
+
+
+def _cuda_request(device_id: Device, options: dict[str, object]) -> SessionRequest:
+    """Check the arguments of `provider_options` and `providers`."""
+    with defer_signals():
+        from ortboot._session import request as requests
+
+        release = installed_release()
+        given = requests.collect([(CUDA, options)], None)
+        request = requests.build(given, device_id, tensorrt=False, release=release)
+    if not release:  # No spelling can be right for an ONNX Runtime that is not there.
+        for problem in load.resolve(LibraryRequest()).problems:
+            if problem.code in ("ort-missing", "ort-conflict", "process-limit"):
+                raise Failure(problem)
+    return request
+
+
+def _number_of(device_id: Device) -> int:
+    """Return the number of a GPU, without starting the driver in this process."""
+    from ortboot._gpu import devices
+    from ortboot._session import options
+
+    return devices.number_of(options.parse_device(device_id))

@@ -1,1 +1,0 @@
-"""The public functions: check the arguments, ask the process, explain a failure."""

@@ -1,1 +1,0 @@
-"""Calls into the loader, the driver and NVIDIA's libraries, through ctypes."""

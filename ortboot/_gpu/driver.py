@@ -1,0 +1,280 @@
+"""Calls into the NVIDIA driver: https://docs.nvidia.com/cuda/cuda-driver-api/
+
+ortboot asks the driver before ONNX Runtime does, because some releases crash when it is absent.
+Opening the driver only loads its library, and is harmless. Once it has been started, a forked child
+cannot use CUDA. The calls that start it can hang, so use them through `startup`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_size_t, c_void_p
+from typing import Iterator, NamedTuple
+
+from ortboot import _binary
+from ortboot._data import statuses
+from ortboot._data.libraries import DRIVER_NAMES
+from ortboot._data.statuses import NO_DEVICE, NOT_FOUND, NOT_INITIALIZED, SUCCESS
+from ortboot._errors import Failure
+from ortboot._gpu import causes, state
+from ortboot._gpu.target import DriverInfo, Gpu
+from ortboot._system import limits, loader
+from ortboot._system.host import Host
+from ortboot._system.loader_path import driver_file
+from ortboot._system.signals import defer_signals
+
+COMPUTE_MODE, COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 20, 75, 76  # CUdevice_attribute
+CU_COMPUTEMODE_PROHIBITED = 2
+MAX_TEXT_BYTES = 256  # This holds a GPU's name or its bus address.
+UUID_BYTES = 16
+
+
+class Memory(NamedTuple):
+    """The memory of a GPU, in bytes."""
+
+    free: int
+    total: int
+
+
+def open_library() -> ctypes.CDLL:
+    """Return the driver's library, or raise a Failure that says why it cannot be loaded."""
+    if state.library is not None:
+        return state.library
+    with loader.lock, defer_signals():
+        if state.library is None:  # Another thread may have been quicker.
+            host = loader.this_host()
+            name, path = DRIVER_NAMES[host.system], driver_file(host)
+            _check_and_load(name, path, host)
+            state.loaded_by_process = None if path in host.loaded else os.getpid()
+            state.library_path = driver_file(loader.this_host())
+            state.library = ctypes.CDLL(name)
+        return state.library
+
+
+def open_if_loaded() -> bool:
+    """Open the driver if any code has loaded it into this process, and return whether one has."""
+    if state.library is None:
+        with defer_signals():
+            host = loader.this_host()
+            if driver_file(host) not in host.loaded:
+                return False
+        open_library()
+    return True
+
+
+def call(function: str, *arguments: object) -> int:
+    """Call a function of the open driver, and return its status."""
+    entry = getattr(state.library, function, None)
+    return NOT_FOUND if entry is None else int(entry(*arguments))
+
+
+def info() -> DriverInfo:
+    """Open the driver, and return its path and the newest CUDA that it runs."""
+    open_library()
+    version = c_int()
+    if call("cuDriverGetVersion", byref(version)) != SUCCESS or not version.value:
+        return DriverInfo(None, state.library_path)
+    return DriverInfo(unpack_version(version.value), state.library_path)
+
+
+def unpack_version(packed: int) -> tuple[int, int]:
+    """Split a CUDA version, which the driver and the runtime give as 1000 * major + 10 * minor."""
+    major, rest = divmod(packed, 1000)
+    return major, rest // 10
+
+
+def is_forked() -> bool:
+    """Return whether ortboot started the driver in a process that this one was forked from."""
+    return state.started_by_process not in (None, os.getpid())
+
+
+def is_in_use() -> bool:
+    """Return whether any code in this process has started the driver, without starting it."""
+    if state.started_by_process is not None:
+        return True
+    return open_if_loaded() and call("cuDeviceGetCount", byref(c_int())) == SUCCESS
+
+
+def start(device_id: int | None = None) -> None:
+    """Start the open driver, and make the context of a GPU if one is given and exists."""
+    with state.start_lock:
+        if not state.gpu_count:
+            state.gpu_count = _initialize()
+    if device_id is not None and device_id < state.gpu_count:
+        context(device_id)
+
+
+def describe_gpus() -> list[Gpu]:
+    """Return the GPUs that the started driver offers."""
+    return [_describe(device_id) for device_id in range(state.gpu_count)]
+
+
+def context(device_id: int) -> c_void_p:
+    """Return a GPU's primary context, which ONNX Runtime will share. Making it is slow."""
+    if device_id not in state.contexts:
+        handle, device = c_void_p(), device_handle(device_id)
+        status = call("cuDevicePrimaryCtxRetain", byref(handle), device)
+        if status not in (SUCCESS, NOT_FOUND):
+            raise _context_failure(device_id, status)
+        state.contexts[device_id] = handle
+    return state.contexts[device_id]
+
+
+def has_context(device_id: int) -> bool:
+    """Return whether ortboot holds that GPU's context."""
+    return device_id in state.contexts
+
+
+@contextmanager
+def keep_current_context() -> Iterator[None]:
+    """Give this thread its context back after a block, as that decides which GPU torch uses."""
+    current = c_void_p()
+    call("cuCtxGetCurrent", byref(current))
+    try:
+        yield
+    finally:
+        if current:
+            call("cuCtxSetCurrent", current)
+
+
+def memory(device_id: int) -> Memory | None:
+    """Return a GPU's memory, or None if that cannot be learnt without making a context on it."""
+    handle = state.contexts.get(device_id)
+    if not handle or call("cuCtxPushCurrent_v2", handle) != SUCCESS:
+        return _memory_from_nvml(device_id)
+    free, total = c_size_t(), c_size_t()
+    status = call("cuMemGetInfo_v2", byref(free), byref(total))
+    call("cuCtxPopCurrent_v2", byref(c_void_p()))
+    return Memory(free.value, total.value) if status == SUCCESS else None
+
+
+def device_handle(device_id: int) -> c_int:
+    """Return the CUdevice for a GPU's number."""
+    device = c_int(device_id)
+    call("cuDeviceGet", byref(device), device_id)
+    return device
+
+
+def status_name(status: int) -> str:
+    """Return the driver's name for a status, such as "CUDA_ERROR_NO_DEVICE", or ""."""
+    name = ctypes.c_char_p()
+    call("cuGetErrorName", status, byref(name))
+    return (name.value or b"").decode(errors="replace")
+
+
+def _check_and_load(name: str, path: str, host: Host) -> None:
+    """Load the driver. `path` is where the search found it, or "" if it found none."""
+    try:
+        if path and path not in host.loaded:
+            _binary.read(path)  # Loading a truncated library would kill the process.
+        try:
+            loader.load(name)  # This is the copy that ONNX Runtime would get.
+        except Failure:
+            if not path:
+                raise
+            loader.load(path)
+    except _binary.Forbidden as cause:
+        raise Failure(limits.permission_denied(path)) from cause
+    except _binary.BinaryError as cause:
+        raise Failure(causes.driver_unloadable(host, f"{path} {cause}.")) from cause
+    except Failure as failure:
+        if failure.problem.code in ("process-limit", "out-of-memory"):
+            problem = failure.problem
+        elif path:
+            problem = causes.driver_unloadable(host, failure.problem.message)
+        else:
+            problem = causes.driver_missing(host)
+        raise Failure(problem) from failure.problem.loader_error
+
+
+def _initialize() -> int:
+    """Call cuInit, and return the number of GPUs."""
+    # This is noted first, because a child that is forked while cuInit hangs has no CUDA either.
+    before, state.started_by_process = state.started_by_process, os.getpid()
+    count, status = c_int(), call("cuInit", 0)
+    if status == SUCCESS:
+        status = call("cuDeviceGetCount", byref(count))
+    else:
+        state.started_by_process = before
+
+    if status == SUCCESS and count.value:
+        return count.value
+    if status == NOT_INITIALIZED and state.loaded_by_process != os.getpid():
+        raise Failure(statuses.FORKED)
+    status = status or NO_DEVICE
+    raise Failure(
+        causes.too_few_descriptors(status)
+        or causes.init_failed(loader.this_host(), state.library_path, status, status_name(status))
+    )
+
+
+def _context_failure(device_id: int, status: int) -> Failure:
+    device = device_handle(device_id)
+    if _attribute(COMPUTE_MODE, device) == CU_COMPUTEMODE_PROHIBITED:
+        address = _bus_address(device).decode(errors="replace")
+        return Failure(causes.gpu_prohibited(device_id, address))
+    name = status_name(status)
+    return Failure(
+        causes.too_few_descriptors(status)
+        or causes.context_failed(loader.this_host(), state.library_path, status, name)
+    )
+
+
+def _memory_from_nvml(device_id: int) -> Memory | None:
+    """Ask NVIDIA's management library: https://docs.nvidia.com/deploy/nvml-api/"""
+    address = _bus_address(device_handle(device_id))  # NVML numbers the GPUs in its own way.
+    if not address:
+        return None
+    handle, sizes = c_void_p(), (ctypes.c_uint64 * 3)()
+    try:
+        nvml = ctypes.CDLL("nvml.dll" if os.name == "nt" else "libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() != SUCCESS:
+            return None
+        status = nvml.nvmlDeviceGetHandleByPciBusId_v2(address, byref(handle))
+        if status == SUCCESS:
+            status = nvml.nvmlDeviceGetMemoryInfo(handle, sizes)
+        nvml.nvmlShutdown()
+    except (OSError, AttributeError):
+        return None
+    total, free, _used = sizes  # These are the fields of nvmlMemory_t.
+    return Memory(free, total) if status == SUCCESS else None
+
+
+def _attribute(attribute: int, device: c_int) -> int:
+    value = c_int()
+    call("cuDeviceGetAttribute", byref(value), attribute, device)
+    return value.value
+
+
+def _bus_address(device: c_int) -> bytes:
+    address = ctypes.create_string_buffer(MAX_TEXT_BYTES)
+    call("cuDeviceGetPCIBusId", address, len(address), device)
+    return address.value
+
+
+def _describe(device_id: int) -> Gpu:
+    device, name = device_handle(device_id), ctypes.create_string_buffer(MAX_TEXT_BYTES)
+    call("cuDeviceGetName", name, len(name), device)
+    major = _attribute(COMPUTE_CAPABILITY_MAJOR, device)
+    minor = _attribute(COMPUTE_CAPABILITY_MINOR, device)
+    return Gpu(device_id, name.value.decode(errors="replace"), major * 10 + minor, _uuid(device))
+
+
+def _uuid(device: c_int) -> str:
+    """Return a GPU's UUID as nvidia-smi writes it, or "" if the driver does not tell."""
+    # The newer call differs from the older one only in giving a MIG instance its own UUID.
+    card = _uuid_from("cuDeviceGetUuid", device)
+    instance = _uuid_from("cuDeviceGetUuid_v2", device) or card
+    if not instance:
+        return ""
+    return f"MIG-{instance}" if card and card != instance else f"GPU-{instance}"
+
+
+def _uuid_from(function: str, device: c_int) -> str:
+    buffer = ctypes.create_string_buffer(UUID_BYTES)
+    if call(function, buffer, device) != SUCCESS:
+        return ""
+    raw = buffer.raw  # The module uuid would format it too, but is slow to import.
+    return "-".join(part.hex() for part in (raw[:4], raw[4:6], raw[6:8], raw[8:10], raw[10:]))

@@ -1,0 +1,79 @@
+"""Learning this machine's driver and GPUs without starting CUDA in this process."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from ortboot._errors import Failure
+from ortboot._gpu import driver, machine, state
+from ortboot._gpu.target import DriverInfo, Gpu, Target
+from ortboot._system import loader, loader_path
+from ortboot._system.signals import defer_signals
+
+CHILD_TIMEOUT_SECONDS = 20  # What the files say is better than an error that never comes.
+
+
+class Answer(NamedTuple):
+    """What the driver told a child process."""
+
+    driver: DriverInfo | None = None
+    gpus: tuple[Gpu, ...] = ()
+
+
+def machine_and_gpus() -> Target:
+    """Describe this machine as its driver does, or as its files do where the driver is silent."""
+    with defer_signals():
+        host = loader.this_host()
+        target = machine.this_machine(host)
+        if target.has_no_gpu or not loader_path.driver_file(host):
+            return target
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible not in state.answers_of_children:
+        try:
+            state.answers_of_children[visible] = _query_gpus_in_child()
+        except Failure:  # A wrong ORTBOOT_TIMEOUT must not hide the problem that led here.
+            return target
+    info, gpus = state.answers_of_children[visible]
+    if info and info.cuda:
+        release = target.driver.release if target.driver else ""
+        target = target._replace(driver=info._replace(release=release))
+    return target.with_gpus(gpus)
+
+
+def driver_only() -> DriverInfo | None:
+    """Describe the driver, which takes no child process. Return None if there is none to read."""
+    with defer_signals():
+        host = loader.this_host()
+        path = loader_path.driver_file(host)
+        from_files = machine.driver_from_files(path, host)
+    if from_files or not path:
+        return from_files
+    try:
+        return driver.info()  # Under WSL, the file's name has no version.
+    except Failure:
+        return None  # The check of the driver will report this.
+
+
+def _query_gpus_in_child() -> Answer:
+    with defer_signals():
+        from ortboot._system import child  # It imports subprocess, which is slow.
+    try:
+        return child.call(_query_gpus, None, CHILD_TIMEOUT_SECONDS)
+    except child.Unavailable:
+        return Answer()
+    except child.Died as death:
+        return death.progress or Answer()
+
+
+def _query_gpus(_: None) -> Answer:
+    from ortboot._system import child
+
+    answer = Answer()
+    try:
+        answer = Answer(driver.info())
+        child.report_progress("starting the driver", answer)
+        driver.start()
+    except Failure:
+        return answer
+    return answer._replace(gpus=tuple(driver.describe_gpus()))

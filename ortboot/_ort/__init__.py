@@ -1,1 +1,0 @@
-"""Every call into ONNX Runtime, and the arguments for it."""

@@ -1,1 +1,0 @@
-"""All mutable state, locks and threads, and the order in which things are checked."""

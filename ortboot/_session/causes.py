@@ -1,0 +1,152 @@
+"""Finding the true cause of a failed session, where ONNX Runtime's words leave it open.
+
+Blame needs evidence. What cannot be shown stays unknown, with the original text whole.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from ortboot._data.libraries import family_of
+from ortboot._data.providers import CPU, CUDA
+from ortboot._errors import Problem, SetVariable
+from ortboot._gpu import driver
+from ortboot._libraries import load
+from ortboot._session import construct, failures
+from ortboot._session import model as models
+from ortboot._system import limits, loader
+from ortboot._system.signals import defer_signals
+
+if TYPE_CHECKING:
+    from ortboot._gpu.target import Target
+    from ortboot._libraries.plan import Resolution
+    from ortboot._session.protocols import Ort
+    from ortboot._session.request import SessionRequest
+
+LOG_ONLY_FATAL = 4
+# https://docs.nvidia.com/cuda/cuda-programming-guide/05-appendices/environment-variables.html
+FORCE_PTX_VARIABLES = ("CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT")
+# These are ONNX Runtime's words for a kernel, or a library of kernels, that does not load.
+KERNEL_LOAD_PHRASES = ("kernel image", "Ptx", "PTX", "CUBLAS failure", "CUDNN")
+CUDNN_NOT_OPENED = "dlopen failed for libcudnn"  # From 1.28, it opens cuDNN on first use.
+
+
+def of_failed_session(error: Exception, ort: Ort, request: SessionRequest) -> Problem:
+    """Return the problem behind an exception of ONNX Runtime's constructor.
+
+    If neither its message nor the model's file tells, this loads the model on the CPU, and blames
+    the model only if it fails there in the same way.
+    """
+    model, message = request.model, failures.message_of(error)
+    on_gpu = CUDA in request.providers or not request.providers
+    with defer_signals():
+        words = _without_path(message, model)
+        known = failures.recognise(words) if on_gpu else failures.recognise_on_cpu(words)
+        problem = known.with_evidence(message) if known else models.file_problem(model)
+    if problem:
+        return problem
+
+    cpu_message = _error_on_cpu(ort, request)
+    summary = "ONNX Runtime cannot create the session" + (" on the GPU" if on_gpu else "")
+    how = "on the CPU" if request.sess_options is None else "on the CPU with default SessionOptions"
+    if cpu_message is None:
+        return Problem("session-failed", f"{summary}, though the model loads {how}.", (message,))
+    with defer_signals():
+        fault, cpu_fault = (
+            models.fault_in(words),
+            models.fault_in(_without_path(cpu_message, model)),
+        )
+        if message == cpu_message or (fault and fault == cpu_fault):
+            return models.problem_for(fault, model).with_evidence(message)
+    evidence = (message, f"It fails otherwise {how}:", cpu_message)
+    return Problem("session-failed", f"{summary}.", evidence)
+
+
+def in_context(problem: Problem, resolution: Resolution, target: Target | None) -> Problem:
+    """Sharpen a problem with what the state of this process shows."""
+    problem = load.replace_if_restart_needed(problem, resolution.request)
+    with defer_signals():
+        if problem.code == "out-of-memory" and "host" not in problem.culprits:
+            return _with_free_memory(problem, target).with_evidence(
+                *limits.describe_memory_limits()
+            )
+        if problem.code in ("smoke-failed", "gpu-unsupported", "driver-too-old"):
+            return _forced_ptx(problem) or _cudnn_loaded_too_late(problem, resolution) or problem
+        if problem.code == "cpu-fallback":
+            return _no_room_for_provider(resolution) or problem
+    return problem
+
+
+def _without_path(message: str, model: str | bytes) -> str:
+    """Take the model's path out of a message, as a file may be called "out of memory.onnx"."""
+    if isinstance(model, bytes):
+        return message
+    message = message.replace(f" {model} failed", " failed").replace(f"'{model}'", "")
+    real_path = os.path.realpath(model) if os.path.exists(model) else model
+    for folder in (os.path.dirname(real_path), os.path.dirname(model)):
+        if len(folder) > 1:
+            message = message.replace(folder + os.sep, "").replace(f'"{folder}"', "")
+    return message
+
+
+def _error_on_cpu(ort: Ort, request: SessionRequest) -> str | None:
+    """Load the model on the CPU, and return the message with which that fails, if it does."""
+    # The caller's own options could have it write a profile or a model.
+    sess_options = construct.plain_options(ort, like=request.sess_options)
+    sess_options.log_severity_level = LOG_ONLY_FATAL
+    try:
+        construct.session(ort, request.model, sess_options, {CPU: {}})
+    except Exception as error:
+        if not failures.is_from_ort(error):
+            raise
+        return failures.message_of(error)
+    return None
+
+
+def _with_free_memory(problem: Problem, target: Target | None) -> Problem:
+    gpu = target.gpu if target else None
+    memory = driver.memory(gpu.id) if gpu and driver.has_context(gpu.id) else None
+    if gpu is None or memory is None:
+        return problem
+    line = f"GPU {gpu.id}: {memory.free // limits.MIB} of {memory.total // limits.MIB} MiB free."
+    return problem._replace(evidence=(line, *problem.evidence))
+
+
+def _forced_ptx(problem: Problem) -> Problem | None:
+    variables = [name for name in FORCE_PTX_VARIABLES if os.environ.get(name, "").strip() == "1"]
+    message = _ort_message(problem)
+    if not variables or not any(phrase in message for phrase in KERNEL_LOAD_PHRASES):
+        return None
+    return Problem(
+        "smoke-failed",
+        f"{variables[0]}=1 has the driver ignore all machine code, and there is no PTX for some.",
+        (message,),
+        steps=tuple(SetVariable(name, "") for name in variables),
+    )
+
+
+def _cudnn_loaded_too_late(problem: Problem, resolution: Resolution) -> Problem | None:
+    has_cudnn = any(family_of(file.name) == "cudnn" for file in resolution.files)
+    if not has_cudnn or CUDNN_NOT_OPENED not in _ort_message(problem):
+        return None
+    return Problem(
+        "restart-needed",
+        "ONNX Runtime looked for cuDNN before it was loaded, and never looks again.",
+        ("Restart Python, and call ortboot before running any session.", _ort_message(problem)),
+    )
+
+
+def _no_room_for_provider(resolution: Resolution) -> Problem | None:
+    """Report a provider that a limit on memory kept out. ONNX Runtime says so only on stderr."""
+    provider = os.path.realpath(resolution.ort.provider)
+    if not os.path.isfile(provider) or provider in loader.loaded_paths():
+        return None
+    if limits.can_allocate(os.path.getsize(provider)):
+        return None
+    return limits.mapping_failed(provider)
+
+
+def _ort_message(problem: Problem) -> str:
+    """Return ONNX Runtime's own message, which is the last evidence of an observed problem."""
+    return problem.evidence[-1] if problem.evidence and not problem.predicted else ""

@@ -1,0 +1,188 @@
+"""The path of a session: check the libraries and the GPU, then construct it and validate it."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Callable, Iterable, TypeVar
+
+from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS
+from ortboot._errors import Failure, Problem, is_waived, log, waiver_note, warn
+from ortboot._gpu import devices, driver, liveness, startup
+from ortboot._gpu.target import Target, this_python
+from ortboot._libraries import compatibility, load, restart
+from ortboot._libraries.plan import LibraryRequest, Resolution
+from ortboot._session import (
+    causes,
+    construct,
+    failures,
+    head_start,
+    runtime,
+    slow_model,
+    smoke,
+    state,
+)
+from ortboot._session.request import SessionRequest
+from ortboot._system.signals import defer_signals
+
+if TYPE_CHECKING:
+    from ortboot._session.protocols import Ort, Session
+
+T = TypeVar("T")
+# `create_session`, `patch` and the doctor differ only in this step, which makes the session.
+Constructor = Callable[["Ort", SessionRequest], T]
+
+
+def open_on_gpu(request: SessionRequest, constructor: Constructor[T]) -> T:
+    """Check the libraries, the driver and the GPU, then construct a session and validate it.
+
+    The constructor is called in this thread, whose GPU and denormal mode ONNX Runtime sets.
+
+    Raises:
+        Failure: The first problem in the order of the checks, which is the root cause.
+    """
+    resolution = load.reserve(request.libraries)
+    _require(resolution.problems)
+
+    target = None
+    try:
+        with head_start.running(resolution, devices.known_number(request.device)):
+            runtime.import_numpy()  # This is half of ONNX Runtime's import, and needs no library.
+            resolution = load.load(resolution)
+            _require(resolution.problems)
+            ort = runtime.import_ort(resolution)
+
+            target = _check_gpu(ort, resolution, request.device)
+            request = request.on_gpu(devices.number_of(request.device))
+            return _construct_and_validate(ort, request, constructor)
+    except Failure as failure:
+        failures.release_frames(failure)
+        target = failure.target or target
+        problem = causes.in_context(failure.problem, resolution, target)
+        raise Failure(problem, target) from failure.__cause__
+
+
+def open_on_cpu(request: SessionRequest) -> Session:
+    """Create a session on the CPU.
+
+    This loads only what ONNX Runtime's import needs, as another library may be why the GPU failed.
+    """
+    ort = runtime.import_ort(load.load_for_import(request.libraries))
+    return call_constructor(ort, request.on_cpu(), new_session)
+
+
+def open_with_own_providers(request: SessionRequest, *, on_any_gpu: bool) -> Session:
+    """Create a session on the providers that the caller has added to its SessionOptions.
+
+    Those cannot be read beforehand, and need not include CUDA. So the session comes first, and it
+    then gets the checks that suit the providers that it turns out to have.
+    """
+    ort, loaded = import_for_any_session(request.libraries)
+    device_id = None if on_any_gpu else devices.number_of(request.device, may_start_driver=True)
+    session = call_constructor(ort, request._replace(providers={}), new_session)
+
+    active = session.get_providers()
+    is_on_cpu = active[0] == CPU
+    if not is_on_cpu and any(name in GPU_PROVIDERS for name in active):
+        device_id = construct.require_gpu_provider(session, device_id)
+    # If CUDA was among the providers and has been dropped, the checks find out why. They know
+    # nothing of a plugin that only the caller has.
+    if (is_on_cpu or CUDA in active) and (loaded.ort.provider or loaded.ort.cuda_plugin):
+        check_gpu(request.on_gpu(device_id or 0))
+    if is_on_cpu:
+        summary = "The providers of sess_options put the session on the CPU."
+        raise Failure(Problem("cpu-fallback", summary))
+    return session
+
+
+def check_gpu(request: SessionRequest) -> None:
+    """Run every check of `open_on_gpu`, with no session for a model of the caller's."""
+    open_on_gpu(request, lambda ort, request: None)
+
+
+def import_for_any_session(libraries: LibraryRequest) -> tuple[Ort, Resolution]:
+    """Load whatever libraries can be loaded and import ONNX Runtime, but leave the GPU alone."""
+    head_start.load_beside_numpy(load.reserve(libraries))
+    loaded = load.preload(libraries, despite_problems=True)
+    return runtime.import_ort(loaded), loaded
+
+
+def new_session(ort: Ort, request: SessionRequest) -> Session:
+    """Construct an InferenceSession for a request. This is the usual constructor."""
+    sess_options = slow_model.enable_record(ort, request.sess_options)
+    return construct.session(ort, request.model, sess_options, request.providers)
+
+
+def call_constructor(ort: Ort, request: SessionRequest, constructor: Constructor[T]) -> T:
+    """Call a constructor, and turn an exception of ONNX Runtime's into the problem behind it."""
+    with state.gate.shared():
+        try:
+            return failures.retry_during_capture(constructor, ort, request)
+        except Exception as error:
+            if not failures.is_from_ort(error):
+                raise
+            failures.release_frames(error)
+            raise Failure(causes.of_failed_session(error, ort, request)) from error
+
+
+def finish(session: Session, request: SessionRequest) -> None:
+    """Take the last steps for a GPU session that has passed every check."""
+    # CuPy destroys a stream together with its object, and ONNX Runtime has only the address.
+    if request.streams:
+        vars(session)["_ortboot_streams"] = request.streams
+    slow_model.warn_if_slow(session, request.model)
+
+
+def _check_gpu(ort: Ort, resolution: Resolution, device: devices.DeviceChoice) -> Target:
+    """Check that the driver and a GPU suit the libraries, and that ONNX Runtime offers CUDA."""
+    device_id = devices.known_number(device)
+    if device_id is not None and resolution.request in state.record_of(device_id).checked:
+        _require(liveness.problems(device_id))  # Only this can have changed since the last session.
+        return state.record_of(device_id).checked[resolution.request]
+
+    with defer_signals():
+        _require(restart.problems(resolution.ort))
+        target = this_python(resolution.host)._replace(driver=driver.info())
+        _require(compatibility.driver_problems(resolution, target), target)
+
+    gpus = startup.list_gpus()
+    device_id = devices.number_of(device, may_start_driver=True)
+    if device_id >= len(gpus):
+        raise Failure(compatibility.no_such_gpu(device_id, gpus, os.environ))
+    target = target.with_gpus(gpus, device_id)
+    with defer_signals():
+        _require(compatibility.gpu_problems(resolution, target), target)
+
+    startup.start_gpu(device_id)
+    _require(liveness.problems(device_id))
+    runtime.require_cuda(ort, resolution.ort, device_id)
+
+    log(f"using {target.gpu}")
+    load.pin(resolution.request)
+    state.record_of(device_id).checked[resolution.request] = target
+    return target
+
+
+def _construct_and_validate(ort: Ort, request: SessionRequest, constructor: Constructor[T]) -> T:
+    """Construct the session, and then run the smoke model, whose error counts for more.
+
+    In the other order, the smoke model would only wait for the head start's work.
+    """
+    try:
+        session = call_constructor(ort, request, constructor)
+    except Failure as failure:
+        # If the smoke model fails too, the caller's model is not to blame.
+        if request.validate and not failures.is_capture_conflict(failure.__cause__):
+            smoke.validate_once(ort, request)
+        raise
+    if request.validate:
+        head_start.finish_if_done()  # This gives its memory back before the smoke model takes some.
+        smoke.validate_once(ort, request)
+    return session
+
+
+def _require(problems: Iterable[Problem], target: Target | None = None) -> None:
+    """Raise the first problem that the user has not waived, and warn of each waived one."""
+    for problem in problems:
+        if not is_waived(problem, os.environ):
+            raise Failure(problem, target)
+        warn(RuntimeWarning(waiver_note(problem)))

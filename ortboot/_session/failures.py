@@ -1,0 +1,154 @@
+"""Reading ONNX Runtime's exceptions, whichever model was being loaded or run."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from typing import Callable, TypeVar
+
+from ortboot._data import statuses
+from ortboot._data.providers import CUDA, TENSORRT
+from ortboot._data.releases import CUDA_UNAVAILABLE, TENSORRT_UNAVAILABLE
+from ortboot._errors import Problem, log, raised_in
+from ortboot._system import limits
+from ortboot._system.signals import defer_signals
+
+T = TypeVar("T")
+
+STATUS_NUMBER = re.compile(r"CUDA failure (\d+)")
+GPU_FAILED = Problem("smoke-failed", "The GPU failed.")
+NOT_ON_THE_GPU = Problem("cpu-fallback", "ONNX Runtime would not put the whole model on the GPU.")
+# These serve for a message that has no status with a known meaning. The first match counts.
+PROBLEMS_BY_PHRASE = (
+    (
+        (
+            "out of memory",
+            "Failed to allocate memory",
+            "_ALLOC_FAILED",
+            "_ALLOCATION_FAILED",
+            "is smaller than requested",
+        ),
+        statuses.PROBLEMS[statuses.OUT_OF_MEMORY],
+    ),
+    (("no kernel image", "_ARCH_MISMATCH"), statuses.PROBLEMS[statuses.NO_BINARY_FOR_GPU]),
+    (("Invalid device ID",), statuses.PROBLEMS[statuses.INVALID_DEVICE]),
+    (
+        ("_VERSION_MISMATCH",),
+        Problem("library-mismatch", "cuDNN has parts of different releases.", culprits=("cudnn",)),
+    ),
+    (
+        ("SUBLIBRARY_LOADING_FAILED",),
+        Problem("library-missing", "cuDNN cannot load one of its parts.", culprits=("cudnn",)),
+    ),
+    # This precedes the options, as ONNX Runtime blames device_id for any failure of CUDA's.
+    (
+        (
+            *("CUDA failure", "CUDA error", "CUBLAS failure", "CUFFT failure", "CURAND failure"),
+            *("CUDNN failure", "CUDNN_FE failure", 'provider option "device_id"'),
+        ),
+        GPU_FAILED,
+    ),
+    (
+        (
+            *("provider option", "EP option", "The value for the key"),
+            *("Graph feature", "graph capture feature"),
+        ),
+        Problem("bad-option", "ONNX Runtime refused the provider options."),
+    ),
+    (
+        ("Conflicting session configuration",),
+        Problem("bad-option", "sess_options and providers conflict."),
+    ),
+    (
+        ("assigned to the default CPU EP", "wasn't able to be loaded", "Failed to load library"),
+        NOT_ON_THE_GPU,
+    ),
+    (("TensorRT EP",), GPU_FAILED),
+)
+# While another thread's first Conv captures a stream, CUDA refuses many calls in these words.
+CAPTURE_PHRASES = ("CUDA failure 900", "CUDA failure 901", "ErrorStreamCapture")
+RETRY_DELAY_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+
+
+def is_from_ort(error: BaseException) -> bool:
+    """Return whether ONNX Runtime raised an exception.
+
+    Any other must pass through unchanged, be it a bug of ortboot's or from a signal handler.
+    """
+    return raised_in(error, "onnxruntime")
+
+
+def is_capture_conflict(error: BaseException | None) -> bool:
+    """Return whether ONNX Runtime failed only because another thread was capturing a stream."""
+    if error is None or not is_from_ort(error):
+        return False
+    return any(phrase in str(error) for phrase in CAPTURE_PHRASES)
+
+
+def retry_during_capture(function: Callable[..., T], *arguments: object) -> T:
+    """Call a function, and for about three seconds try again while a capture gets in its way."""
+    for delay in RETRY_DELAY_SECONDS:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            if not is_capture_conflict(error):
+                raise
+            log(f"trying again after: {error}")
+        time.sleep(delay)
+    return function(*arguments)
+
+
+def message_of(error: Exception) -> str:
+    """Return an exception's text, which for a MemoryError may say nothing without its name."""
+    return f"MemoryError {error}".rstrip() if isinstance(error, MemoryError) else str(error)
+
+
+def recognise(message: str) -> Problem | None:
+    """Return the problem that a GPU session's message shows, if any. It has no evidence yet."""
+    problem = limits.from_message(message) or statuses.PROBLEMS.get(_status_in(message))
+    if problem:
+        return problem
+    for phrases, problem in PROBLEMS_BY_PHRASE:
+        if any(phrase in message for phrase in phrases):
+            return with_reason_for_drop(problem, CUDA) if problem is NOT_ON_THE_GPU else problem
+    return None
+
+
+def recognise_on_cpu(message: str) -> Problem | None:
+    """Return the problem that a CPU session's message shows, if any. It has no evidence yet."""
+    if "Failed to allocate memory" in message:
+        return limits.out_of_memory()
+    problem = recognise(message)
+    is_about_options = problem is not None and problem.code == "bad-option"
+    return problem if is_about_options else limits.from_message(message)
+
+
+def with_reason_for_drop(problem: Problem, provider: str) -> Problem:
+    """Add what is known of why a session lacks a provider."""
+    variable = TENSORRT_UNAVAILABLE if provider == TENSORRT else CUDA_UNAVAILABLE
+    if os.environ.get(variable) == "1":
+        return problem.with_evidence(f"{variable}=1 is set, which turns the provider off.")
+    referral = "ONNX Runtime gives its reason only on stderr. `ortboot doctor` checks every cause."
+    return problem._replace(referral=referral)
+
+
+def release_frames(error: BaseException) -> None:
+    """Clear the variables that an exception and its cause keep alive through their tracebacks.
+
+    An error may be kept for long, and a session among those variables would keep its GPU memory.
+    """
+    with defer_signals():
+        import traceback
+
+        traceback.clear_frames(error.__traceback__)
+        if error.__cause__:
+            traceback.clear_frames(error.__cause__.__traceback__)
+
+
+def _status_in(message: str) -> int:
+    number = STATUS_NUMBER.search(message)
+    if number:
+        return int(number[1])
+    named = [status for name, status in statuses.NAMES.items() if name in message]
+    return named[0] if named else statuses.SUCCESS

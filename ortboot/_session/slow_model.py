@@ -1,0 +1,58 @@
+"""Warning of a model whose heavy nodes run on the CPU.
+
+From 1.24, ONNX Runtime can record which provider took each node, at next to no cost.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from ortboot._data.providers import CPU, HEAVY_OPERATORS
+from ortboot._errors import SlowModelWarning, printable, warn
+from ortboot._session import construct, state
+from ortboot._session.model import describe
+
+if TYPE_CHECKING:
+    from ortboot._session.protocols import Ort, Session, SessionOptions
+
+RECORD = "session.record_ep_graph_assignment_info"
+
+
+def enable_record(ort: Ort, sess_options: SessionOptions | None) -> SessionOptions | None:
+    """Return the options with the record switched on, unless the caller has set that entry.
+
+    They are changed in place, because a copy would lose their custom operators.
+    """
+    if not hasattr(construct.own_class(ort), "get_provider_graph_assignment_info"):
+        return sess_options
+    sess_options = sess_options or ort.SessionOptions()
+    with state.options_lock:  # Threads may share them, and ONNX Runtime reads them without the GIL.
+        if construct.config_entry(sess_options, RECORD) is None:
+            sess_options.add_session_config_entry(RECORD, "1")
+    return sess_options
+
+
+def has_record(session: Session) -> bool:
+    """Return whether a session has recorded which provider took each node."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return False
+    return construct.config_entry(session.get_session_options(), RECORD) == "1"
+
+
+def warn_if_slow(session: Session, model: str | bytes) -> None:
+    """Issue a SlowModelWarning if heavy nodes of the model, or all of them, are on the CPU."""
+    if not has_record(session):
+        return
+    parts = session.get_provider_graph_assignment_info()
+    cpu_parts = [part for part in parts if part.ep_name == CPU]
+    on_cpu = Counter(node.op_type for part in cpu_parts for node in part.get_nodes())
+    heavy = [f"{name} {count}" for name, count in on_cpu.most_common() if name in HEAVY_OPERATORS]
+    if on_cpu and len(cpu_parts) == len(parts):
+        finding = "has every node on the CPU, so the GPU does nothing"
+    elif heavy:
+        finding = f"has heavy nodes on the CPU ({', '.join(heavy)}), so the GPU may be no faster"
+    else:
+        return
+    referral = "`ortboot doctor MODEL` gives the cause and the remedy."
+    warn(SlowModelWarning(printable(f"{describe(model)} {finding}. {referral}")))
