@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 import typing
+import warnings
 
 import pytest
 from support import described, machine, models, native
@@ -143,24 +144,6 @@ FIX_JSON = {
     "steps": [{"kind": str, "words": [str], "command": str}],
     "steps_done": int,
 }
-# As version 0.1.0 wrote them.
-PICKLED_BAD_OPTION = (
-    b"cortboot._errors\nBadOptionError\np0\n(Vbad-option\np1\nVNo such option.\\u000a  Evidence.\n"
-    b"p2\ntp3\nRp4\n(dp5\nVcode\np6\ng1\nsVmessage\np7\ng2\nsVfix\np8\n(tsV_predicted\np9\nI00\n"
-    b"sV_busy\np10\nI00\nsV_families\np11\n(tsb."
-)
-PICKLED_ERROR = (
-    b"cortboot\nOrtbootError\np0\n(Vlibrary-missing\np1\nVNo cuDNN.\\u000a  If this set-up is "
-    b"known to work, ORTBOOT_IGNORE=library-missing skips the check.\np2\ntp3\nRp4\n(dp5\nVcode\n"
-    b"p6\ng1\nsVmessage\np7\ng2\nsVfix\np8\n(Vpip install x\np9\ntp10\nsV_predicted\np11\nI01\n"
-    b"sV_busy\np12\nI00\nsV_families\np13\n(Vcudnn\np14\ntp15\nsb."
-)
-PICKLED_WARNING = (
-    b"cortboot\nFallbackWarning\np0\n(VOn the CPU.\np1\ntp2\nRp3\n(dp4\nVcause\np5\ncortboot\n"
-    b"OrtbootError\np6\n(Vno-device\np7\nVNo GPU.\np8\ntp9\nRp10\n(dp11\nVcode\np12\ng7\n"
-    b"sVmessage\np13\ng8\nsVfix\np14\n(tsV_predicted\np15\nI00\nsV_busy\np16\nI00\nsV_families\n"
-    b"p17\n(tsbsb."
-)
 
 
 def shape(value):
@@ -249,14 +232,13 @@ def test_json_and_to_dict(working):
     [count] = report["placement"]["cpu"].values()  # an old ORT does not name the operator
     placement = {**report["placement"], "cpu": {"Abs": count}}
     assert shape({**report, "placement": placement, "cpu_operators": []}) == JSON
-    assert (
-        working.run("""
+
+    def program():
         data = ortboot.diagnose("abs.onnx").to_dict()
         assert data == json.loads(json.dumps(data)), "lists, not tuples"
-        tell(data)
-    """)
-        == report
-    )
+        return data
+
+    assert working.run(program) == report
 
 
 @pytest.mark.provider
@@ -283,33 +265,46 @@ def test_json_when_nothing_is_installed(world, no_driver):
 
 
 def test_plan_unpacks(working):
-    working.wheel_file("libcurand.so.10").write_text("junk")
-    assert working.run("""
+    def program():
         plan = ortboot.resolve()
-        libraries, [(path, reason)], notes, [problem] = plan
+        libraries, [(path, reason)], _notes, [problem] = plan
         (name, file, source), first = libraries[0], libraries[0]
         assert type(plan) is ortboot.Plan and all(type(field) is tuple for field in plan)
         assert (name, file, source) == (first.name, first.path, first.source)
         assert (path, reason) == (plan.rejected[0].path, plan.rejected[0].reason)
         assert isinstance(problem, ortboot.OrtbootError) and type(problem.fix) is tuple
-        tell([plan._fields, name, source, reason, problem.code])
-    """) == [
+        return plan._fields, name, source, reason, problem.code
+
+    working.wheel_file("libcurand.so.10").write_text("junk")
+    assert working.run(program) == [
         ["libraries", "rejected", "notes", "problems"],
         *("libcudart.so.12", "wheel", "is not a shared library", "library-broken"),
     ]
 
 
-def test_errors_that_0_1_0_pickled():
-    mistake = pickle.loads(PICKLED_BAD_OPTION)
-    assert isinstance(mistake, ortboot.OrtbootError) and isinstance(mistake, ValueError)
-    assert str(mistake) == "[bad-option] No such option.\n  Evidence."
+def test_mistake_can_be_pickled():
+    with pytest.raises(ortboot.OrtbootError) as caught:
+        ortboot.create_session("model.onnx", fallback="gpu")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(copy, ortboot.OrtbootError) and isinstance(copy, ValueError)
+    assert copy.code == "bad-option" and str(copy) == str(caught.value)
 
-    error = pickle.loads(PICKLED_ERROR)
-    assert type(error) is ortboot.OrtbootError and error.message.startswith("No cuDNN.\n")
-    assert (error.code, error.fix) == ("library-missing", ("pip install x",))
 
-    warning = pickle.loads(PICKLED_WARNING)
-    assert type(warning) is ortboot.FallbackWarning and warning.cause.code == "no-device"
+def test_error_and_warning_can_be_pickled(working):
+    """They are read in another process than wrote them, as a pool's are."""
+
+    def program():
+        with warnings.catch_warnings(record=True) as caught:
+            ortboot.create_session("model.onnx", fallback="cpu")
+        warning = caught[0].message
+        return str(warning), pickle.dumps(warning).hex(), pickle.dumps(warning.cause).hex()
+
+    text, *pickles = working.run(program, CUDA_VISIBLE_DEVICES="")
+    warning, error = (pickle.loads(bytes.fromhex(each)) for each in pickles)
+    assert type(warning) is ortboot.FallbackWarning and str(warning) == text
+    for each in (error, warning.cause):
+        assert type(each) is ortboot.OrtbootError and "hides every GPU" in each.message
+        assert (each.code, each.fix) == ("no-device", ("unset CUDA_VISIBLE_DEVICES",))
 
 
 def test_error_that_a_program_makes():

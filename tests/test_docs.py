@@ -2,16 +2,19 @@
 
 import ast
 import importlib.util
+import os
 import re
 import shlex
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from support import machine, offline
 from support.process import ask
 
-from ortboot import _errors as _problem
 from ortboot._data import providers
+from ortboot._errors import CODES
 from ortboot._tune import advice, candidates, course
 
 CUDA = "CUDAExecutionProvider"
@@ -28,7 +31,7 @@ def blocks(language):
 # An example that starts with a file's name needs more than to be run.
 FILES = {code.split()[1]: code for code in blocks("python") if re.match(r"# \S+\.py\n", code)}
 SNIPPETS = [code for code in blocks("python") if code not in FILES.values()]
-COMMANDS = [line for code in blocks("sh") for line in code.splitlines() if line[:8] == "ortboot "]
+COMMANDS = sorted(set(re.findall(r"^ortboot .*", "".join(blocks("sh")), re.M)))
 
 
 def page(name):
@@ -74,6 +77,9 @@ def test_multiprocessing(recipes, method):
         recipes.home / "pool.py", FILES["pool.py"].replace("    ortboot.preload()", choose)
     )
     assert recipes.command(recipes.python, "pool.py").stdout == f"{[CUDA] * 4}\n"
+
+
+def test_error_in_a_pools_worker_reaches_the_parent(recipes):
     failed = recipes.command(recipes.python, "pool.py", CUDA_VISIBLE_DEVICES="")
     assert failed.stderr.endswith("Fix:\n  unset CUDA_VISIBLE_DEVICES\n")
 
@@ -85,16 +91,19 @@ def test_one_worker_for_each_gpu(recipes):
 
 
 def test_liveness_probe(recipes):
-    assert recipes.run("""
+    def program():
         from health import app
-        def ask():
+
+        def probe():
             statuses = []
             [body] = app({}, lambda status, headers: statuses.append(status))
             return [*statuses, body.decode()]
-        healthy = ask()
+
+        healthy = probe()
         os.environ["FAKE_FAULT"] = "710"
-        tell([healthy, ask()])
-    """) == [["200 OK", "ok"], ["503 Service Unavailable", "context-lost"]]
+        return healthy, probe()
+
+    assert recipes.run(program) == [["200 OK", "ok"], ["503 Service Unavailable", "context-lost"]]
 
 
 def test_graph_recipe_is_what_tune_prints():
@@ -106,26 +115,41 @@ def test_graph_recipe_is_what_tune_prints():
 def test_ray(recipes):
     if not importlib.util.find_spec("ray") or recipes.command(*offline.WRAPPER, "true").returncode:
         pytest.skip("needs Ray, and unshare to keep it off the network")
-    script = recipes.script("""
-        import ray, tempfile
+
+    def run_the_recipe():
+        import ray
+
+        names = {"__name__": "__main__"}
+        exec(Path("actors.py").read_text(), names)
+        for model in names["models"]:
+            ray.kill(model)
+
+    def program():
+        import ray
+
         with tempfile.TemporaryDirectory() as folder:
-            ray.init(address="local", num_cpus=2, num_gpus=1, include_dashboard=False,
-                     object_store_memory=10**8, _node_ip_address="127.0.0.1", _temp_dir=folder)
-            for _ in range(2):
-                names = {"__name__": "__main__"}
-                exec(open("actors.py").read(), names)
-                for model in names["models"]:
-                    ray.kill(model)
-                open("model.onnx", "w").write("version https://git-lfs")
+            ray.init(
+                address="local",
+                num_cpus=2,
+                num_gpus=1,
+                include_dashboard=False,
+                object_store_memory=10**8,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=folder,
+            )
+            run_the_recipe()
+            Path("model.onnx").write_text("version https://git-lfs")
+            run_the_recipe()
             ray.shutdown()
-    """)
+
+    script = recipes.script(program)
     done = recipes.command(*offline.WRAPPER, recipes.python, script, RAY_USAGE_STATS_ENABLED=0)
     assert f"{[CUDA] * 2}\n" in done.stdout and "bad-model ('git -C " in done.stdout, done.stderr
 
 
 def test_every_code_has_an_entry():
     entries = re.findall(r"^## `(.*)`", page("troubleshooting.md"), re.M)
-    assert sorted(entries) == sorted(_problem.CODES)
+    assert sorted(entries) == sorted(CODES)
 
 
 def test_options_page_agrees_with_the_table():

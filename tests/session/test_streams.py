@@ -1,9 +1,12 @@
-"""`user_compute_stream`. tests/gpu shows that the streams are really shared."""
+"""The option `user_compute_stream`. tests/gpu shows that the streams are really shared."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
 
+import ortboot
 from ortboot._data.providers import CUDA, NEWEST_KNOWN_RELEASE, STREAM_OPTION
 from ortboot._errors import Failure
 from ortboot._session import request
@@ -51,20 +54,32 @@ def test_default_stream_that_cannot_be_shared(arguments, passed, words):
 
 @pytest.mark.provider
 @pytest.mark.parametrize("release", ["1.20.2", "1.32.0"], indirect=True)
-@pytest.mark.parametrize("create", ["ours", "patched"])
-def test_session_has_the_stream_and_keeps_its_object(provider, create):
-    assert provider.run(f"""
-        import gc, weakref
+def test_session_has_the_stream_and_keeps_its_object(provider):
+    def program():
         ortboot.patch()
         from onnxruntime import InferenceSession
-        def ours(options): return ortboot.create_session("model.onnx", provider_options=options)
-        def patched(options): return InferenceSession("model.onnx", None, [("{CUDA}", options)])
-        class Stream: ptr = 0
-        stream = Stream()
-        session, stream = {create}({{"{STREAM_OPTION}": stream}}), weakref.ref(stream)
-        gc.collect()
-        seen = [session.get_provider_options()["{CUDA}"]["{STREAM_OPTION}"], stream() is not None]
-        del session
-        gc.collect()
-        tell([*seen, stream() is not None])
-    """) == ["1", True, False]
+
+        class Stream:
+            ptr = 0
+
+        def created(options):
+            return ortboot.create_session("model.onnx", provider_options=options)
+
+        def constructed(options):
+            return InferenceSession("model.onnx", None, [(CUDA, options)])
+
+        def observe(make):
+            stream = Stream()
+            session, stream = make({STREAM_OPTION: stream}), weakref.ref(stream)
+            gc.collect()
+            address, is_kept = (
+                session.get_provider_options()[CUDA][STREAM_OPTION],
+                stream() is not None,
+            )
+            del session
+            gc.collect()
+            return address, is_kept, stream() is not None
+
+        return observe(created), observe(constructed)
+
+    assert provider.run(program) == [["1", True, False]] * 2
