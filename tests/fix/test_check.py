@@ -1,12 +1,15 @@
 """`ortboot check`, and that every path has the same plan."""
 
 import json
+import os
+import sys
 
 import pytest
 from support import native
+from support.inside import attempt, mapped
 from support.process import codes
 
-SESSION = "ortboot.create_session('model.onnx')"
+import ortboot
 
 
 def check(world, *words, **env):
@@ -17,7 +20,7 @@ def check(world, *words, **env):
 
 
 def show_in_files(world, driver, *gpus):
-    """What the kernel and the driver's file name show of a machine."""
+    """Describe the driver in its file name, and the GPUs in the kernel's files."""
     library = world.home / "driver" / "libcuda.so.1"
     library.symlink_to(library.rename(library.with_name(f"libcuda.so.{driver}")))
     for number, name in enumerate(gpus):
@@ -36,9 +39,8 @@ def test_good_image_passes_with_no_driver_and_one_with_no_cudnn_does_not(world):
 
 def test_cpu_build_never_passes(world):
     [problem] = check(world.add_cpu_ort())["problems"]
-    assert (problem["code"], problem["fix"]) == ("ort-cpu-only", []) and "--gpu" in problem[
-        "message"
-    ]
+    assert (problem["code"], problem["fix"]) == ("ort-cpu-only", [])
+    assert "--gpu" in problem["message"]
 
 
 def test_cu13_image_for_a_t4_on_driver_535(world):
@@ -60,15 +62,15 @@ def test_each_gpu_is_judged_and_this_machines_is_not(working):
 
 def test_it_reads_files_only(working):
     show_in_files(working, "535.104.05", "Tesla T4")
-    loaded = working.run(
-        """
+
+    def program():
         from ortboot._cli import main
+
         assert main(["check"]) == 0
         slow = {"numpy", "onnxruntime", "tomlkit"} & set(sys.modules)
-        tell([*slow, *(path for path in mapped() if "libcu" in path)])
-    """
-    )
-    assert loaded == [] and working.driver_calls() == []
+        return [*slow, *(path for path in mapped() if "libcu" in path)]
+
+    assert working.run(program) == [] and working.driver_calls() == []
 
 
 @pytest.mark.parametrize(
@@ -104,17 +106,17 @@ def test_every_path_has_the_same_plan(world):
     planned = json.loads(world.cli("fix", "--dry-run", "--json", **v100).stdout)
     plan = [step["command"] for step in planned["steps"]]
     assert "onnxruntime-gpu>=1.19,<1." in plan[0] and "nvidia-cudnn-cu12>=9,<9.11" in plan[0]
-    for call in ("ortboot.preload()", SESSION):
-        assert world.error(call, **v100)["fix"] == plan
+    assert world.error(lambda: ortboot.preload(), **v100)["fix"] == plan
+    assert world.error(lambda: ortboot.create_session("model.onnx"), **v100)["fix"] == plan
     for report in (world.doctor(**v100), check(world), planned):
         assert codes(report) == ["library-missing", "gpu-unsupported"]
         assert [problem["fix"] for problem in report["problems"]] == [plan, plan]
 
 
 def test_driver_with_no_number_in_its_name_is_asked_in_a_child(world):
-    """As on WSL."""
+    """The driver's file has no version in its name on WSL."""
     pid, problem = world.add_driver().run(
-        "tell([os.getpid(), attempt(ortboot.preload)])", FAKE_VERSION=12040
+        lambda: [os.getpid(), attempt(ortboot.preload)], FAKE_VERSION=12040
     )
     assert "onnxruntime-gpu>=1.19,<1." in problem["fix"][0]
     assert [pid == caller for caller, _, _ in world.driver_calls()] == [False]
@@ -122,18 +124,26 @@ def test_driver_with_no_number_in_its_name_is_asked_in_a_child(world):
 
 def test_driver_that_hangs_does_not_hold_back_the_error(world):
     hung = {"FAKE_VERSION": 12040, "FAKE_DELAY_MS": 600_000, "ORTBOOT_TIMEOUT": 3}
-    assert "nvidia-cublas-cu12" in world.add_driver().error("ortboot.preload()", **hung)["fix"][0]
+    problem = world.add_driver().error(lambda: ortboot.preload(), **hung)
+    assert "nvidia-cublas-cu12" in problem["fix"][0]
 
 
 def test_plan_leaves_out_what_the_callers_own_folders_hold(world):
     world.add_ort().add_driver()
     native.cuda(lambda _: world.home / "given")
-    [command] = world.error("ortboot.create_session('model.onnx', search_paths='given')")["fix"]
+    problem = world.error(lambda: ortboot.create_session("model.onnx", search_paths="given"))
+    [command] = problem["fix"]
     assert command.endswith(" install 'nvidia-cudnn-cu12==9.*' 'nvidia-nvjitlink-cu12==12.*'")
 
 
 def test_fault_in_planning_does_not_hide_the_error(world):
     world.add_driver()
-    code = "from ortboot._fix import plan; plan.plan_for = None; tell(attempt(ortboot.preload))"
-    problem = world.run(code)
+
+    def preload_with_a_broken_planner():
+        from ortboot._fix import plan
+
+        plan.plan_for = None
+        ortboot.preload()
+
+    problem = world.error(preload_with_a_broken_planner)
     assert (problem["code"], problem["fix"]) == ("ort-missing", [])

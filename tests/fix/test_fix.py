@@ -8,40 +8,28 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from support import native
 from support.process import codes
 
-PRETEND = """\
-import json, os, pathlib, sys, time
-with open({log!r}, "a") as log:
-    print(json.dumps(sys.argv[1:]), file=log)
-print("progress of", sys.argv[1], flush=True)
-if sys.argv[1] == "add":
-    for name in ("pyproject.toml", "uv.lock"):
-        path = pathlib.Path(name)
-        path.write_text(path.read_text() + "# added\\n")
-if sys.argv[1] == os.environ.get("HANGS_AT"):
-    pathlib.Path("hanging").write_text(str(os.getpid()))
-    time.sleep(600)
-if sys.argv[1] == os.environ.get("FAILS_AT"):
-    sys.exit(3)
-if sys.argv[1] in ("install", "sync") and os.path.exists("spare") and "NO_CURE" not in os.environ:
-    os.rename("spare", {library!r})
-"""
+import ortboot
+
+INSTALLER = Path(__file__).with_name("programs") / "installer.py"
 PYPROJECT = b'[project]\r\nname = "app"  # ours\r\ndependencies = ["fastembed"]\r\n'
 LOCK = b'[[package]]\nname = "fastembed"\nversion = "0.10"\n'
 
 
 @pytest.fixture
 def broken(working):
-    """It lacks cuRAND, which its pip and its uv will put back."""
+    """Return a machine that lacks cuRAND, which its pip and its uv will put back."""
     library = working.wheel_file("libcurand.so.10")
     library.rename(working.home / "spare")
-    code = PRETEND.format(log=str(working.home / "calls"), library=str(library))
+    working.env.update(INSTALLER_LOG=str(working.home / "calls"), MISSING_LIBRARY=str(library))
+    code = INSTALLER.read_text()
     working.write(working.site / "pip" / "__main__.py", code)
-    working.write(working.home / "bin" / "uv", f"#!{sys.executable}\n{code}").chmod(0o755)
+    working.write(working.home / "bin" / "uv", f"#!{sys.executable} -S\n{code}").chmod(0o755)
     working.env["PATH"] = f"{working.home / 'bin'}:{working.env['PATH']}"
     return working
 
@@ -73,7 +61,7 @@ def start(world, *words, stdin=subprocess.DEVNULL, under=(), **env):
 
 
 def hanging_installer(world, process):
-    """Waits for it, and gives its process id."""
+    """Wait until the installer hangs, and return its process id."""
     mark = world.home / "hanging"
     while process.poll() is None and not (mark.exists() and mark.read_text()):
         time.sleep(0.05)
@@ -92,9 +80,8 @@ def test_it_shows_the_plan_applies_it_and_then_does_nothing(broken):
 
 def test_with_no_terminal_it_changes_nothing(project):
     done = project.cli("fix")
-    assert (
-        done.returncode == 2 and "--yes" in done.stdout and "+override-dependencies" in done.stdout
-    )
+    assert done.returncode == 2
+    assert "--yes" in done.stdout and "+override-dependencies" in done.stdout
     assert calls(project) == [] and is_as_before(project)
 
 
@@ -113,10 +100,8 @@ def test_dry_run_gives_a_program_the_steps(project):
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"], codes(report)) == (0, False, ["library-missing"])
     write, add, sync = report["steps"]
-    assert base64.b64decode(write["base64"]).startswith(PYPROJECT) and add["words"][:2] == [
-        "uv",
-        "add",
-    ]
+    assert base64.b64decode(write["base64"]).startswith(PYPROJECT)
+    assert add["words"][:2] == ["uv", "add"]
     assert "nvidia-curand-cu12==10.*" in report["requirements"] and sync["kind"] == "run"
     assert calls(project) == [] and is_as_before(project)
 
@@ -221,7 +206,7 @@ def test_it_says_what_to_do_and_forces_nothing(project, hinder, words):
     hinder(project)
     done = project.cli("fix", "--yes")
     assert (done.returncode, done.stdout.count(words), calls(project)) == (1, 1, []), done.stderr
-    assert words in project.error("ortboot.preload()")["text"]
+    assert words in project.error(lambda: ortboot.preload())["text"]
 
 
 def test_fault_that_only_loading_shows(broken):

@@ -20,13 +20,18 @@ FASTEMBED = {**CPU_WHEEL, "fastembed": Package("0.10", ("onnxruntime>=1.17,!=1.2
 
 
 def torch(cuda, cudnn):
+    """Return the packages of a torch for a CUDA major, which pins a release of cuDNN."""
     pins = {f"nvidia-cudnn-cu{cuda}": cudnn, nvidia_packages.wheel("curand", cuda).name: "10.3.5"}
     requires = tuple(f'{name}=={pin}; platform_system != "Darwin"' for name, pin in pins.items())
     return {"torch": Package("2", requires), **{name: Package(pin) for name, pin in pins.items()}}
 
 
 def installation(cuda=0, packages=(), installer="pip", torch=0, manifest=None, locked=(), **more):
-    """`cuda` is that of the installed onnxruntime-gpu, and `manifest` a project file."""
+    """Return an installation.
+
+    `cuda` is the CUDA major of the installed onnxruntime-gpu, or 0 if there is none. `manifest` is
+    the content of the project's file.
+    """
     version = VERSIONS[cuda]
     packages = {**({"onnxruntime-gpu": Package(version)} if cuda else {}), **dict(packages)}
     ort = OrtInstall(version=version, cuda=cuda, provider="provider.so" if cuda else "")
@@ -41,21 +46,24 @@ def installation(cuda=0, packages=(), installer="pip", torch=0, manifest=None, l
 
 
 def target(*archs, driver=None, python=11, system="linux", processor="x86_64", **more):
+    """Return a target with a GPU of each compute capability, such as 86."""
     gpus = [Gpu(number, f"sm_{arch}", arch) for number, arch in enumerate(archs)]
     driver = parse_driver(str(driver)) if driver else None
     return Target(system, processor, (3, python), driver=driver, **more).with_gpus(gpus)
 
 
 def fix(code, culprits=(), on=None, faulty=nvidia_packages.STACK, **installed):
-    """The plan for one predicted problem, or with no `code`, for none."""
+    """Return the plan for one predicted problem, or for none if `code` is None."""
     problems = [Problem(code, "", culprits=tuple(culprits), predicted=True)] if code else []
     return plan.plan_for(problems, installation(**installed), on or target(), lambda _: faulty)
 
 
 def commands(fix):
+    """Return a plan's commands as they would be pasted into a POSIX shell."""
     steps = [step for step in fix.steps if isinstance(step, (Run, SetVariable))]
     return [shell.format_command(step, "posix").replace("/env/python -m ", "") for step in steps]
 
 
 def written(fix):
+    """Return the content of each file that a plan writes, by its path."""
     return {step.path: step.content for step in fix.steps if isinstance(step, Write)}

@@ -9,7 +9,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[2]
@@ -17,6 +16,7 @@ CACHE = Path(os.environ.get("ORTBOOT_TEST_CACHE") or Path.home() / ".cache" / "o
 
 
 def shown(done):
+    """Return a finished command with its status and output, for a failure message."""
     return f"{done.args}: exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
 
 
@@ -29,14 +29,22 @@ def call(*command, **options):
 
 @contextlib.contextmanager
 def workspace():
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="work-", dir=CACHE) as folder:
-        yield Path(folder)
+    """Yield an empty folder in the cache, where uv can link files instead of copying them.
+
+    A process gets the same path each time, so that bytecode for that path stays valid.
+    """
+    folder = CACHE / f"work-{os.getpid()}"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
 def lock(name):
-    """Keep the other test workers out."""
+    """Hold a lock that all test processes on this machine share."""
     import fcntl
 
     path = CACHE / f"{name}.lock"
@@ -66,24 +74,26 @@ def cached_folder(kind, inputs, build):
 
 
 def uv():
+    """Return the path of uv, or None."""
     return shutil.which("uv", path=os.path.dirname(sys.executable)) or shutil.which("uv")
 
 
 def install(*arguments):
+    """Run `uv pip install`."""
     # Workers that miss uv's cache together would each leave a copy of the wheel in it.
     with lock("uv"):
         call(uv(), "pip", "install", *arguments)
 
 
 def installed(package):
-    """Its folder in the environment that runs the tests, or None."""
+    """Return a package's folder in the environment that runs the tests, or None."""
     spec = importlib.util.find_spec(package)
     return spec and Path(spec.origin).parent
 
 
 @functools.lru_cache(maxsize=None)
 def python(version):
-    """The path of a CPython such as "3.8", which is installed if the machine has none."""
+    """Return the path of a CPython such as "3.8", which is installed if the machine has none."""
     own = CACHE / f"python-{version}"
     known = [
         shutil.which(f"python{version}"),
@@ -101,7 +111,7 @@ def python(version):
 
 
 def tool(name):
-    """The path of poetry, pixi or pwsh, each of which is installed once, by itself."""
+    """Return the path of poetry, pixi or pwsh, after installing it in the cache if need be."""
     folder = CACHE / f"tool-{name}"
     program = folder / "programs" / name  # alone, so that no other Python gets on the path
     with lock(name):
@@ -117,6 +127,7 @@ def tool(name):
 
 
 def conda(prefix, *arguments, **env):
+    """Create an environment from conda-forge."""
     where = ["-r", CACHE / "conda", "-p", prefix, "--override-channels", "-c", "conda-forge"]
     call("micromamba", "create", "-qy", *where, *arguments, env={**os.environ, **env})
 

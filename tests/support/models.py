@@ -5,6 +5,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 def build(nodes, inputs, outputs, weights=None, ir_version=7, opset=13):
+    """Return a model. `inputs` and `outputs` map the names of float tensors to their shapes."""
+
     def values(shapes):
         return [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in shapes.items()]
 
@@ -25,7 +27,7 @@ def matmul(**versions):
 
 
 def half_on_the_cpu():
-    """CUDA has no kernel for DynamicQuantizeLinear, as in dynamically quantised models."""
+    """Return a model with DynamicQuantizeLinear, for which CUDA has no kernel."""
     nodes = [
         helper.make_node("Abs", ["x"], ["a"]),
         helper.make_node("DynamicQuantizeLinear", ["a"], ["q", "scale", "zero"]),
@@ -36,7 +38,7 @@ def half_on_the_cpu():
 
 
 def in_training_mode():
-    """The CPU's BatchNormalization takes it. CUDA's refuses it while the session is created."""
+    """Return a BatchNormalization that the CPU takes, and CUDA refuses as the session is made."""
     weights = {name: numpy.ones(2, "float32") for name in ("scale", "bias", "mean", "variance")}
     outputs = {"y": (4, 2, 3, 3), "new_mean": (2,), "new_variance": (2,)}
     node = helper.make_node("BatchNormalization", ["x", *weights], [*outputs], training_mode=1)
@@ -44,7 +46,7 @@ def in_training_mode():
 
 
 def pooling(opset, width=64):
-    """Two convolutions with a MaxPool between them. CUDA has no MaxPool at opset 22."""
+    """Return two convolutions with a MaxPool between them. CUDA has no MaxPool at opset 22."""
     random = numpy.random.default_rng(0)
     weights = {"w": random.random((32, 32, 3, 3), "float32") / 100}
     nodes = [
@@ -56,7 +58,7 @@ def pooling(opset, width=64):
 
 
 def with_shape_arithmetic():
-    """It doubles the number of rows, which ONNX Runtime prefers to work out on the CPU."""
+    """Return a model that doubles its number of rows, which ONNX Runtime works out on the CPU."""
     numbers = {"first": [0], "two": [2], "rest": [-1]}
     nodes = [
         helper.make_node("Abs", ["x"], ["a"]),
@@ -71,5 +73,6 @@ def with_shape_arithmetic():
 
 
 def save(model, machine, name="model.onnx"):
+    """Write a model into a machine's working directory, and return the file's name."""
     (machine.home / name).write_bytes(model.SerializeToString())
     return name

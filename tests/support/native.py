@@ -20,13 +20,14 @@ CUDNN_RELEASES = {8: (8, 9, 7), 9: (9, 1, 0)}
 
 @functools.lru_cache(maxsize=None)
 def scratch():
+    """Return a temporary folder that lasts as long as this test process."""
     folder = tempfile.mkdtemp(prefix="ortboot-tests-")
     atexit.register(shutil.rmtree, folder)
     return Path(folder)
 
 
 def function(name):
-    """The function that the stand-in of that name exports."""
+    """Return the name of the function that a stand-in library exports."""
     return libraries.parse_name(name).stem.replace("-", "_") + "_works"
 
 
@@ -73,11 +74,12 @@ def library(folder, name, needs=(), source="", flags=()):
 
 
 def driver(folder, unsupported=(), system="linux"):
-    """`unsupported` names functions that only have to exist."""
+    """Write the stand-in driver. `unsupported` names more functions, which only have to exist."""
     return library(folder, libraries.DRIVER_NAMES[system], source=_with(DRIVER_SOURCE, unsupported))
 
 
 def nvml(folder, unsupported=()):
+    """Write the stand-in for NVML, in the same way as the driver."""
     return library(folder, "libnvidia-ml.so.1", source=_with(NVML_SOURCE, unsupported))
 
 
@@ -87,9 +89,10 @@ def _with(source, unsupported):
 
 
 def fatbin(*targets):
-    """A fat binary's headers. A target is 86, "90a", "100f", or "+80" for PTX 7.0.
+    """Return the headers of a fat binary.
 
-    "+80 8.2" is PTX 8.2.
+    A target is machine code, such as 86, "90a" or "100f", or PTX. "+80" is in version 7.0 of PTX,
+    and "+80 8.2" in version 8.2.
     """
     entries = b""
     for target in map(str, targets):
@@ -104,6 +107,7 @@ def fatbin(*targets):
 
 
 def gpu_code(*targets, section=".nv_fatbin"):
+    """Return C source that puts a fat binary for the targets into a library."""
     data = ",".join(map(str, fatbin(*targets)))
     return f'__attribute__((section("{section}"), used)) const unsigned char code[] = {{{data}}};'
 
@@ -113,7 +117,7 @@ def cudnn_major(cuda):
 
 
 def names(cuda=12, system="linux"):
-    """Each CUDA library's file name, by its stem."""
+    """Return each CUDA library's file name, by its stem."""
     if system == "linux":
         versions = {"cudart": {10: "10.2", 11: "11.0"}, "nvrtc": {10: "10.2", 11: "11.2"}}
         builtins = f"{cuda}.4"
@@ -164,14 +168,14 @@ def cudnn(folder, cuda=12, release=None, system="linux", only=(), targets=("+50"
 
 
 def toolkit(folder, major=12, system="linux"):
-    """CUDA and cuDNN in one folder."""
+    """Write CUDA and cuDNN into one folder, and return it."""
     cuda(lambda _: folder, major, system)
     cudnn(folder, major, system=system)
     return Path(folder)
 
 
 def wheels(site, major=12, system="linux"):
-    """CUDA and cuDNN as NVIDIA's wheels lay them out."""
+    """Write CUDA and cuDNN as NVIDIA's wheels lay them out."""
     lib = "lib" if system == "linux" else "bin"
     shared = "cu13/lib" if system == "linux" else "cu13/bin/x86_64"
     cuda(

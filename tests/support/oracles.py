@@ -14,6 +14,7 @@ seeded = settings(derandomize=True, max_examples=400, deadline=None, database=No
 
 
 def check_elf(path):
+    """Check that ortboot reads an ELF file as pyelftools does."""
     ours = _binary.read(str(path))
     with open(path, "rb") as file:
         elf = ELFFile(file)
@@ -32,6 +33,7 @@ def check_elf(path):
 
 
 def check_pe(path):
+    """Check that ortboot reads a DLL as pefile does."""
     ours = _binary.read(str(path))
     with pefile.PE(str(path), fast_load=True) as pe:
         pe.parse_data_directories([1, 13])
@@ -42,6 +44,7 @@ def check_pe(path):
 
 
 def mapped_size(path):
+    """Return how many bytes of an ELF file the loader maps."""
     with open(path, "rb") as file:
         return max(s["p_offset"] + s["p_filesz"] for s in ELFFile(file).iter_segments("PT_LOAD"))
 

@@ -19,7 +19,7 @@ def get_library_path(): return os.path.join(os.path.dirname(__file__), {!r})
 
 @functools.lru_cache(maxsize=None)
 def headers():
-    """No wheel has them."""
+    """Return the folder of ONNX Runtime's C headers. No wheel has them, so they come from conda."""
     prefix = machine.CACHE / "ort-headers"
     folder = prefix / "include/onnxruntime/core/session"
     with machine.lock("ort-headers"):
@@ -31,6 +31,7 @@ def headers():
 
 
 def add_cpu_wheel(world, release):
+    """Install a release of ONNX Runtime's CPU wheel."""
     if not machine.uv():
         pytest.skip("needs uv")
     machine.install("--python", world.python, "--no-deps", f"onnxruntime=={release}")
@@ -38,12 +39,14 @@ def add_cpu_wheel(world, release):
 
 
 def add_cuda(site, cuda=13, targets=(86,)):
+    """Install the CUDA plugin, and return its library's path."""
     files = native.names(cuda)
     needs = [files[stem] for stem in ("cublasLt", "cublas", "cudart")]
     return _add(site / "onnxruntime_ep_cuda", "cuda", needs, native.gpu_code(*targets))
 
 
 def add_rtx(site, cuda=13):
+    """Install TensorRT RTX's plugin with its own CUDA runtime, and return its library's path."""
     folder, runtime = site / "onnxruntime_ep_nv_tensorrt_rtx", native.names(cuda)["cudart"]
     native.library(folder, runtime).rename(folder / f"{runtime}.4.36")
     return _add(folder, "nv_tensorrt_rtx", [runtime])

@@ -1,4 +1,4 @@
-"""Takes the place of onnxruntime.capi._pybind_state, to make the CPU wheel act as a GPU wheel.
+"""This takes the place of onnxruntime.capi._pybind_state, to make the CPU wheel act as a GPU wheel.
 
 ONNX Runtime's own Python layer, with its fallbacks, stays real, and so does the loading of the
 provider. The arithmetic is done on the CPU. FAKE_ORT names a way to misbehave. For
@@ -96,7 +96,11 @@ class InferenceSession:
         return [_Namespace(ep_name=name, get_nodes=part.get_nodes) for part in parts]
 
     def _fault_in_run(self):
-        """FAKE_RUN="cpu:slow gpu:wrong use_tf32=0:" spares the smoke model. The last counts."""
+        """Return how this run misbehaves.
+
+        FAKE_RUN="cpu:slow gpu:wrong use_tf32=0:" gives faults to the sessions of a device or an
+        option. The last entry that matches counts, and none applies to the smoke model.
+        """
         fault = _fault() if self._gpu else ""
         options = self._gpu.get("CUDAExecutionProvider", {}).items()
         marks = ["gpu" if self._gpu else "cpu", *(f"{name}={value}" for name, value in options)]

@@ -8,14 +8,16 @@ import textwrap
 import time
 from pathlib import Path
 
+import ortboot
 from ortboot._session.smoke import WITH_CONV
 
-from .inside import attempt
+from .inside import attempt, mapped
 from .machine import shown
 from .program import script_of
 
-# What would let the developer's own set-up into a test.
+# Variables with these prefixes would let the developer's own set-up into a test.
 FOREIGN = ("CUDA", "CUDNN", "CONDA", "NVIDIA", "ORT", "LD_", "PYTHON", "KUBERNETES", "VIRTUAL_ENV")
+# A script that is given as a string starts with this.
 PRELUDE = """\
 import json, os, sys, warnings
 import ortboot
@@ -28,6 +30,8 @@ def mapped(): return sorted({row.split(None, 5)[-1].strip() for row in open("/pr
 
 
 class Environment:
+    """A Python, its environment variables, and a working directory that holds model.onnx."""
+
     wrapper = ()  # a command to put before each one
 
     def __init__(self, home, python):
@@ -40,6 +44,7 @@ class Environment:
         (self.home / "model.onnx").write_bytes(WITH_CONV)
 
     def command(self, *words, **env):
+        """Run a command with more environment variables, and return the finished process."""
         return subprocess.run(
             [*map(str, [*self.wrapper, *words])],
             env={**self.env, **{name: str(value) for name, value in env.items()}},
@@ -51,15 +56,17 @@ class Environment:
         )
 
     def cli(self, *words, **env):
+        """Run `python -m ortboot`."""
         return self.command(self.python, "-m", "ortboot", *words, **env)
 
     def doctor(self, *words, **env):
+        """Return the doctor's report."""
         done = self.cli("doctor", "--json", *words, **env)
         assert done.stdout.startswith("{"), shown(done)
         return json.loads(done.stdout)
 
     def script(self, code, name="script.py"):
-        """Write a script that calls a function, or that holds a few words of source."""
+        """Write a script that calls a function or holds some source, and return its name."""
         text = script_of(code) if callable(code) else PRELUDE + textwrap.dedent(code)
         (self.home / name).write_text(text, encoding="utf-8")
         return name
@@ -77,22 +84,35 @@ class Environment:
         assert problem, f"{call} did not raise"
         return problem
 
-    def preload(self, arguments="", before="", **env):
-        """Preload, see that every library is really mapped, and return {name: (path, source)}."""
-        code = f"{before}\nplan = ortboot.preload({arguments})\ntell([plan.libraries, mapped()])"
-        libraries, mapped = self.run(code, **env)
-        assert {os.path.realpath(path) for _, path, _ in libraries} <= set(mapped)
+    def preload(self, arguments=None, before=None, **env):
+        """Preload in a new process, and return {name: (path, source)} for the libraries.
+
+        `arguments` is a dict for preload(), and `before` a function to call first. Each library
+        must really be mapped afterwards.
+        """
+
+        def program():
+            if before:
+                before()
+            return ortboot.preload(**(arguments or {})).libraries, mapped()
+
+        if isinstance(arguments, str) or isinstance(before, str):
+            call = f"ortboot.preload({arguments or ''})"
+            program = f"{before or ''}\ntell([{call}.libraries, mapped()])"
+        libraries, files = self.run(program, **env)
+        assert {os.path.realpath(path) for _, path, _ in libraries} <= set(files)
         return {name: (Path(path), source) for name, path, source in libraries}
 
 
 def told(done):
+    """Return the result of a finished script, which must have ended well."""
     assert done.returncode == 0, shown(done)
     values = [line[5:] for line in done.stdout.splitlines() if line.startswith("TOLD ")]
     return json.loads(values[-1]) if values else None
 
 
 def ask(path, server):
-    """The answer to an HTTP request on a Unix socket, once the server's process has opened that."""
+    """Wait for a server to open its Unix socket, and return its answer to an HTTP request."""
     with socket.socket(socket.AF_UNIX) as client:
         while server.poll() is None and client.connect_ex(str(path)):
             time.sleep(0.1)

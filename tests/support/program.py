@@ -31,8 +31,10 @@ def script_of(function):
 def _expression_for(value):
     if inspect.ismodule(value):
         return f"__import__({value.__name__!a}, fromlist=['__name__'])"
-    if inspect.isfunction(value) and TESTS in Path(value.__code__.co_filename).parents:
+    if inspect.isfunction(value) and TESTS in Path(value.__code__.co_filename).resolve().parents:
         return _definition_of(value)
+    if isinstance(value, tuple) and any(map(inspect.isfunction, value)):
+        return f"({', '.join(map(_expression_for, value))},)"
     try:
         ast.literal_eval(ascii(value))
     except (ValueError, SyntaxError):

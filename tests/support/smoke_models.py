@@ -1,4 +1,4 @@
-"""The generator of the smoke models. Run it to write them into the package again."""
+"""The generator of the smoke models. Run it to print them, for ortboot/_session/smoke.py."""
 
 from onnx import TensorProto, helper
 

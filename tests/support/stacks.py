@@ -1,5 +1,6 @@
 """Virtual environments of real wheels. uv links them out of its cache, so each costs a second."""
 
+import contextlib
 import functools
 import re
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 from ortboot._data import nvidia_packages
 
 from . import machine, native
+from .inside import mapped
 from .process import Environment, codes
 
 HIDE = Path(__file__).with_name("no-system-cuda")
@@ -27,17 +29,16 @@ LOOKED_UP = {
     *("cuLinkCreate_v2", "cuLinkAddFile_v2", "cuLinkAddData_v2", "cuLinkComplete", "cuLinkDestroy"),
     *("cuModuleLoadData", "cuModuleGetFunction", "cuModuleUnload", "cuFuncSetCacheConfig"),
 }
-# Whether ONNX Runtime got its provider loaded. With no GPU behind it, a session cannot follow.
-PROVIDER_LOADS = """
+
+
 def provider_loads(kind="cuda"):
+    """In a child, return whether ONNX Runtime loads a provider. With no GPU, no session follows."""
     import onnxruntime
+
     name = {"cuda": "CUDA", "tensorrt": "Tensorrt"}[kind] + "ExecutionProvider"
-    try:
+    with contextlib.suppress(Exception):
         onnxruntime.InferenceSession("model.onnx", providers=[name])
-    except Exception:
-        pass
     return any(path.endswith(f"providers_{kind}.so") for path in mapped())
-"""
 
 
 def can_hide_system_cuda():
@@ -46,12 +47,14 @@ def can_hide_system_cuda():
 
 @functools.lru_cache(maxsize=None)
 def wheel():
+    """Build the wheel of ortboot, once for each test process, and return its path."""
     folder = native.scratch() / "dist"
     machine.call(machine.uv(), "build", "--wheel", "-o", folder, machine.REPO)
     return next(folder.glob("*.whl"))
 
 
 def nvidia_wheels(cuda):
+    """Return the requirements for NVIDIA's wheels of a CUDA major."""
     return [str(nvidia_packages.wheel(family, cuda)) for family in nvidia_packages.STACK]
 
 
@@ -60,10 +63,14 @@ def with_tools(environment, *names):
     folders = [Path(machine.uv()).parent, *(machine.tool(name).parent for name in names)]
     environment.env["PATH"] = ":".join([*map(str, folders), environment.env["PATH"]])
     environment.wrapper = (HIDE,)
+    # Bytecode that is kept outside the environment serves the next test at the same path too.
+    environment.env["PYTHONPYCACHEPREFIX"] = str(native.scratch() / "bytecode")
     return environment
 
 
 class Stack(Environment):
+    """An environment of real wheels, by default with ortboot's, that sees no system CUDA."""
+
     def __init__(self, home, *requirements, python="3.11", extra="", pip=False, with_ortboot=True):
         super().__init__(home, Path(home, "venv", "bin", "python"))
         with_tools(self)
@@ -77,7 +84,7 @@ class Stack(Environment):
 
     @classmethod
     def of(cls, home, release, *more, **options):
-        """A release of onnxruntime-gpu with the NVIDIA wheels that suit it."""
+        """Return a stack of a release of onnxruntime-gpu with the NVIDIA wheels that suit it."""
         minor = int(release.split(".")[1])
         extra = "cu11" if minor < 19 else "cu12" if minor < 27 else "cu13"
         options.setdefault("python", "3.8" if minor < 16 else "3.11")
@@ -93,11 +100,18 @@ class Stack(Environment):
     def uninstall(self, *names):
         machine.call(machine.uv(), "pip", "uninstall", "--python", self.python, *names)
 
-    def provider_loads(self, first="", kind="cuda"):
-        return self.run(f"{PROVIDER_LOADS}\n{first}\ntell(provider_loads({kind!r}))")
+    def provider_loads(self, *steps, kind="cuda"):
+        """Call each function in one new process, and return whether the provider then loads."""
+
+        def program():
+            for step in steps:
+                step()
+            return provider_loads(kind)
+
+        return self.run(program)
 
     def add_driver(self, *libraries):
-        """A stand-in for the driver, without which some providers do not load and some crash."""
+        """Add the stand-in driver, without which some providers do not load and some crash."""
         own = self.site.glob("onnxruntime/capi/libonnxruntime_providers_cuda.so")
         wanted = {name for path in (*own, *libraries) for name in undefined_in(path, "cu")}
         native.driver(self.home / "driver", sorted(wanted | LOOKED_UP))
@@ -106,7 +120,7 @@ class Stack(Environment):
 
 
 def undefined_in(library, prefix):
-    """The functions of the driver ("cu") or of NVML ("nvml") that a library links."""
+    """Return the functions of the driver ("cu") or of NVML ("nvml") that a library links."""
     from elftools.elf.elffile import ELFFile
 
     with open(library, "rb") as file:

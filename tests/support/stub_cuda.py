@@ -83,7 +83,7 @@ def _save_smoke_result():
 
 
 def _functions(provider):
-    """What the provider links, and what it names to look up later."""
+    """Return the functions that the provider links, and those that it looks up later."""
     from elftools.elf.elffile import ELFFile  # which the GPU tests can do without
 
     with open(provider, "rb") as file:
@@ -95,6 +95,7 @@ def _functions(provider):
 
 
 def _home_of(function):
+    """Return the stem of the library that has a function, or None."""
     matches = {
         p: stem for stem, starts in PREFIXES.items() for p in starts if function.startswith(p)
     }

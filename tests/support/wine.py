@@ -1,10 +1,13 @@
 """A Windows CPython under Wine, from conda-forge. Wine is not Windows; see docs/support.md."""
 
+import ctypes
 import functools
 import os
 import shutil
 import subprocess
 from pathlib import Path
+
+import ortboot
 
 from . import machine
 from .process import Environment
@@ -29,17 +32,19 @@ def missing_tools():
 
 
 def spelt(path):
+    """Return a Linux path as Windows programs under Wine spell it."""
     return "Z:" + str(path).replace("/", "\\")
 
 
 def _quietly(*command):
-    """Wine's services outlive a command, and would hold a pipe open."""
+    """Run a command with no pipes, which Wine's services would hold open after its end."""
     nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     return subprocess.run(command, env={**os.environ, **ENV}, **nowhere).returncode
 
 
 @functools.lru_cache(maxsize=None)
 def python():
+    """Return the path of python.exe, after installing it and setting Wine up if need be."""
     with machine.lock("wine"):
         HOME.mkdir(exist_ok=True)
         if not (HOME / "ready").exists():
@@ -56,6 +61,8 @@ def python():
 
 
 class Windows(Environment):
+    """A Windows CPython with a folder of packages of its own."""
+
     wrapper = ("wine",)
 
     def __init__(self, home):
@@ -71,17 +78,22 @@ class Windows(Environment):
         return super().command(*words, **env)
 
     def install(self, *requirements):
+        """Install Windows wheels."""
         platform = ["--python-platform", "windows", "--python-version", VERSION]
         machine.install(*platform, "--target", self.site, "packaging", *requirements)
         return self
 
-    def preload(self, arguments="", before="", **env):
-        code = f"""{before}
-plan = ortboot.preload({arguments})
-import ctypes
-assert all(ctypes.windll.kernel32.GetModuleHandleW(x.path) for x in plan.libraries)
-tell(plan.libraries)"""
+    def preload(self, arguments=None, before=None, **env):
+        """Do as Environment.preload does, and return the paths as Linux spells them."""
+
+        def program():
+            if before:
+                before()
+            libraries = ortboot.preload(**(arguments or {})).libraries
+            assert all(ctypes.windll.kernel32.GetModuleHandleW(each.path) for each in libraries)
+            return libraries
+
         return {
             name: (Path(path[2:].replace("\\", "/")), source)
-            for name, path, source in self.run(code, **env)
+            for name, path, source in self.run(program, **env)
         }

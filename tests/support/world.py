@@ -41,6 +41,8 @@ def _ort_template(for_gpu):
 
 
 class World(Environment):
+    """A machine for one test. ortboot reads /proc, /sys and /etc from under its `root`."""
+
     def __init__(self, home):
         super().__init__(home, Path(home, "venv", "bin", "python"))
         self.prefix, self.root = self.home / "venv", self.home / "root"
@@ -57,7 +59,7 @@ class World(Environment):
         self.env["FAKE_LOG"] = str(self.home / "driver.log")
 
     def without_ortboot(self):
-        """For a copy that comes from elsewhere, and which coverage must not take for the source."""
+        """Remove ortboot and its measurement, to make way for a copy that comes from elsewhere."""
         for name in ("ortboot", "root.pth", "coverage.pth"):
             (self.site / name).unlink(missing_ok=True)
         return self
@@ -82,13 +84,13 @@ class World(Environment):
         machine.call(ldconfig, "-X", "-r", self.root, "-c", form)
 
     def without_roots_rights(self):
-        """Root may read anything, so from now on commands run without that capability."""
+        """Run later commands without root's right to read anything."""
         if os.geteuid() == 0:
             self.wrapper = ("setpriv", "--bounding-set=-dac_override,-dac_read_search")
         return self
 
     def with_mount(self, folder, options):
-        """From now on, commands see a folder mounted with other options, such as noexec."""
+        """Let later commands see a folder mounted with other options, such as noexec."""
         script = f'mount --bind "$0" "$0" && mount -o remount,bind,{options} "$0" && exec "$@"'
         self.wrapper = ("unshare", "--map-root-user", "--mount", "sh", "-c", script, folder)
         if self.command("true").returncode != 0:
@@ -96,10 +98,11 @@ class World(Environment):
         return self
 
     def wheel_file(self, name):
+        """Return the path of a library in NVIDIA's wheels."""
         return next(self.site.glob(f"nvidia/*/lib/{name}"))
 
     def record(self, name, version, requires=(), installer="pip"):
-        """Say that a distribution is installed."""
+        """Write the metadata of an installed distribution, and return its folder."""
         folder = self.site / f"{name.replace('-', '_')}-{version}.dist-info"
         rows = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {r}" for r in requires)]
         self.write(folder / "METADATA", "\n".join(["Metadata-Version: 2.1", *rows, ""]))
@@ -140,6 +143,7 @@ class World(Environment):
         native.library(self.capi, "libonnxruntime_providers_tensorrt.so", needs)
 
     def add_tensorrt(self, folder=None, major=10):
+        """Write TensorRT's libraries, by default where its wheel has them."""
         folder, core = folder or self.site / "tensorrt_libs", f"libnvinfer.so.{major}"
         native.library(folder, core)
         for stem in ("nvinfer_plugin", "nvonnxparser"):
@@ -150,21 +154,23 @@ class World(Environment):
         return self
 
     def add_torch(self, cuda="12.4"):
+        """Install an empty torch, and return its folder for libraries."""
         self.write(self.site / "torch" / "__init__.py")
         self.write(self.site / "torch" / "version.py", f"cuda: Optional[str] = {cuda!r}\n")
         (self.site / "torch" / "lib").mkdir()
         return self.site / "torch" / "lib"
 
     def add_driver(self):
+        """Install the stand-in driver, which the FAKE_* variables of driver.c steer."""
         self.env["LD_LIBRARY_PATH"] = str(native.driver(self.home / "driver").parent)
         return self
 
     def driver_calls(self):
-        """(process id, call, argument) for each call that a stand-in has logged."""
+        """Return (process id, call, argument) for each call that a stand-in has logged."""
         log = self.home / "driver.log"
         rows = [row.split() for row in log.read_text().splitlines()] if log.exists() else []
         return [(int(pid), call, int(argument)) for pid, call, argument in rows]
 
     def contexts(self):
-        """The device of each context that was made."""
+        """Return the device of each context that was made."""
         return [device for _, call, device in self.driver_calls() if call == "context"]

@@ -4,6 +4,8 @@ import pytest
 from support import stacks
 from support.stacks import Stack, paste_fixes
 
+import ortboot
+
 pytestmark = pytest.mark.wheels
 
 
@@ -42,15 +44,22 @@ def numpy_2_with_an_old_runtime(home, pip):
 
 
 # pip downloads everything anew, so it gets only the cases that need little.
-WITH_PIP = [no_cudnn, gutted, numpy_2_with_an_old_runtime]
-WITH_UV = [*WITH_PIP, wrong_cuda_major, cudnn_for_another_major, cpu_wheel_on_top]
-
-
 @pytest.mark.parametrize(
-    "damage, installer", [*((x, "uv") for x in WITH_UV), *((x, "pip") for x in WITH_PIP)]
+    "damage, installer",
+    [
+        (no_cudnn, "uv"),
+        (wrong_cuda_major, "uv"),
+        (cudnn_for_another_major, "uv"),
+        (cpu_wheel_on_top, "uv"),
+        (gutted, "uv"),
+        (numpy_2_with_an_old_runtime, "uv"),
+        pytest.param(no_cudnn, "pip", marks=pytest.mark.large),
+        (gutted, "pip"),
+        (numpy_2_with_an_old_runtime, "pip"),
+    ],
 )
 def test_fix(home, damage, installer):
     stack, code = damage(home, installer == "pip")
     commands = paste_fixes(stack, code)
     assert all(command.startswith("uv ") == (installer == "uv") for command in commands)
-    assert stack.add_driver().provider_loads("ortboot.preload()")
+    assert stack.add_driver().provider_loads(ortboot.preload)

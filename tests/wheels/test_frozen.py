@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from support import machine
@@ -9,23 +10,7 @@ from support.process import codes
 from support.stacks import Stack
 
 CUDA = "CUDAExecutionProvider"
-APP = """
-import json, sys, warnings
-import ortboot
-
-plan = ortboot.preload(strict=False)
-with warnings.catch_warnings(record=True) as caught:
-    session = ortboot.create_session("model.onnx", fallback="cpu")
-    ortboot.patch(fallback="cpu")
-    import onnxruntime
-    theirs = onnxruntime.InferenceSession("model.onnx")
-print(json.dumps({
-    "libraries": plan.libraries,
-    "providers": [session.get_providers()[0], theirs.get_providers()[0]],
-    "warnings": [str(each.message) for each in caught],
-    "report": ortboot.diagnose().to_dict(),
-}))
-"""
+APP = Path(__file__).with_name("programs") / "frozen_app.py"
 # The arguments of the build, as the manual gives them, and where it leaves the program.
 FREEZERS = {
     "PyInstaller": (["app.py"], "dist/app/app"),
@@ -42,7 +27,7 @@ FREEZERS = {
 )
 def test_app(home, freezer, installed_release):
     stack, (arguments, program) = Stack.of(home, "1.32.0", freezer), FREEZERS[freezer]
-    (home / "app.py").write_text(APP)
+    shutil.copy(APP, home / "app.py")
     planned, folder = set(stack.preload()), (home / program).parent
     caches = {"XDG_CACHE_HOME": str(home), "CCACHE_DIR": str(machine.CACHE / "ccache")}
     env = {**stack.env, **caches, "CFLAGS": "-O0"}  # which only shortens Nuitka's build

@@ -4,12 +4,14 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from support import machine, stacks
 from support.process import Environment, codes
 from support.stacks import Stack
 
+import ortboot
 from ortboot._errors import Run, SetVariable
 from ortboot._system import shell
 
@@ -34,8 +36,20 @@ def succeeds(environment, *words, **env):
     return done.stdout
 
 
-def ortboot(environment, *words):
+def run_ortboot(environment, *words):
     return succeeds(environment, environment.python, "-m", "ortboot", *words)
+
+
+def onnxruntime_device():
+    import onnxruntime
+
+    return onnxruntime.get_device()
+
+
+def add_with_torch():
+    import torch
+
+    assert torch.ones(2).sum() == 2
 
 
 def check(environment, *target):
@@ -45,12 +59,12 @@ def check(environment, *target):
 def is_cured(environment, *target):
     report = check(environment, *target)
     assert (report["problems"], report["notes"]) == ([], [])
-    again = json.loads(ortboot(environment, "fix", "--json", *target))
+    again = json.loads(run_ortboot(environment, "fix", "--json", *target))
     return again["ok"] and not again["steps"]
 
 
 def project(home, *dependencies, more="", tools=()):
-    """With Windows' line ends, which some of the tools would change."""
+    """Write a project with Windows' line ends, which some of the tools would change."""
     text = PYPROJECT.format(dependencies=", ".join(map(json.dumps, dependencies))) + more
     (home / "pyproject.toml").write_bytes(text.replace("\n", "\r\n").encode())
     return stacks.with_tools(Environment(home, home / ".venv/bin/python"), *tools)
@@ -75,38 +89,55 @@ def uv_sync(app, afresh=False):
 
 
 def installed_on_a_mac(app):
-    """What a sync there would add to this environment. It fails if any has no wheel."""
+    """Return what a sync on a Mac would add to this environment. Each must have a wheel there."""
     platform = ["--python-platform", "aarch64-apple-darwin", "--dry-run"]
     done = app.command("uv", "sync", *platform, MACOSX_DEPLOYMENT_TARGET="15.0")
     assert done.returncode == 0 and " - onnxruntime-gpu==" in done.stderr, done.stderr
     return re.findall(r"^ \+ ([\w-]+)==", done.stderr, re.M)
 
 
-def test_uv_project_with_fastembed(home):
+@pytest.mark.parametrize(
+    "target", [H100_ON_580, pytest.param(T4_ON_535, marks=pytest.mark.large)], ids=["cu13", "cu12"]
+)
+def test_uv_project_with_fastembed(home, target):
     app = uv_project(home, "fastembed")
     uv_sync(app)
-    assert codes(check(app, *T4_ON_535)) == ["ort-cpu-only"]
-    succeeds(app, "uv", "run", "ortboot", "fix", "--yes", *T4_ON_535)
-    assert is_cured(app, *T4_ON_535) and has_lost_nothing(home / "pyproject.toml")
+    assert codes(check(app, *target)) == ["ort-cpu-only"]
+    succeeds(app, "uv", "run", "ortboot", "fix", "--yes", *target)
+    assert is_cured(app, *target) and has_lost_nothing(home / "pyproject.toml")
 
     uv_sync(app, afresh=True)
-    assert is_cured(app, *T4_ON_535)
-    code = "import fastembed, onnxruntime; print(onnxruntime.get_available_providers())"
-    assert "CUDAExecutionProvider" in succeeds(app, "uv", "run", "python", "-c", code)
+    assert is_cured(app, *target)
+
+    def providers():
+        import fastembed  # noqa: F401
+        import onnxruntime
+
+        return onnxruntime.get_available_providers()
+
+    assert "CUDAExecutionProvider" in succeeds(app, "uv", "run", "python", app.script(providers))
     assert "onnxruntime" in installed_on_a_mac(app)
 
 
+@pytest.mark.large
 def test_uv_project_with_the_wrong_extra_both_wheels_and_torch_for_cuda_13(home):
     app = uv_project(home, "torch==2.11.0", "onnxruntime", extra="[cu13]")
     manifest = home / "pyproject.toml"
     manifest.write_bytes(manifest.read_bytes().replace(b">=3.10", b"==3.11.*"))
     uv_sync(app)
     assert "driver-too-old" in codes(check(app, *T4_ON_535))
-    ortboot(app, "fix", "--yes", *T4_ON_535)
+    run_ortboot(app, "fix", "--yes", *T4_ON_535)
     assert "[cu13]" not in manifest.read_text()
     uv_sync(app, afresh=True)
     assert is_cured(app, *T4_ON_535)
-    assert app.run("import torch; ortboot.preload(); tell(torch.ones(2).sum().item())") == 2
+
+    def preload_after_torch():
+        import torch  # noqa: F401
+
+        ortboot.preload()
+        add_with_torch()
+
+    app.run(preload_after_torch)
     assert not [name for name in installed_on_a_mac(app) if name.startswith("nvidia")]
 
 
@@ -117,9 +148,10 @@ def test_failed_download_in_a_uv_project(home):
     done = app.cli("fix", "--yes", *T4_ON_535, UV_OFFLINE=1, UV_CACHE_DIR=home / "empty")
     assert done.returncode == 1 and "Put back as they were" in done.stdout
     assert before == {name: (home / name).read_bytes() for name in before}
-    assert app.run("import onnxruntime; tell(onnxruntime.get_device())") == "CPU"
+    assert app.run(onnxruntime_device) == "CPU"
 
 
+@pytest.mark.large
 def test_poetry_project_with_fastembed(home):
     more = "\n[tool.poetry]\npackage-mode = false\n"
     app = project(home, "fastembed", "packaging", "tomlkit", more=more, tools=["poetry"])
@@ -135,7 +167,7 @@ def test_poetry_project_with_fastembed(home):
 
     install()
     assert codes(check(app, *H100_ON_580)) == ["ort-cpu-only"]
-    ortboot(app, "fix", "--yes", *H100_ON_580)
+    run_ortboot(app, "fix", "--yes", *H100_ON_580)
     assert is_cured(app, *H100_ON_580) and has_lost_nothing(home / "pyproject.toml")
     assert (
         str(home) not in (home / "pyproject.toml").read_text() + (home / "poetry.lock").read_text()
@@ -145,13 +177,14 @@ def test_poetry_project_with_fastembed(home):
     assert is_cured(app, *H100_ON_580)
 
 
+@pytest.mark.large
 def test_conda_environment_with_the_cpu_build(home):
     prefix = home / "env"
     machine.conda(prefix, "onnxruntime=1.21.1=*cpu*", "python=3.12", "packaging")
     conda = stacks.with_tools(Environment(home, prefix / "bin/python"))
     conda.env.update(PYTHONPATH=str(machine.REPO), MAMBA_ROOT_PREFIX=str(machine.CACHE / "conda"))
     assert codes(check(conda, *T4_ON_535)) == ["ort-cpu-only"]
-    ortboot(conda, "fix", "--yes", *T4_ON_535)
+    run_ortboot(conda, "fix", "--yes", *T4_ON_535)
     assert is_cured(conda, *T4_ON_535)
 
     again = ["install", "-y", "-p", prefix, "-c", "conda-forge", "onnxruntime"]
@@ -164,7 +197,7 @@ def test_conda_environment_with_the_cpu_build(home):
     for path in prefix.glob("lib/libcudnn_adv.so*"):
         path.unlink()
     assert codes(check(conda, *T4_ON_535)) == ["library-missing"]
-    ortboot(conda, "fix", "--yes", *T4_ON_535)
+    run_ortboot(conda, "fix", "--yes", *T4_ON_535)
     assert is_cured(conda, *T4_ON_535)
 
 
@@ -185,6 +218,7 @@ tomlkit = "*"
 """
 
 
+@pytest.mark.large
 def test_pixi_workspace_with_fastembed(home):
     (home / "pixi.toml").write_bytes(PIXI_TOML.replace("\n", "\r\n").encode())
     (home / "names.json").write_text("{}")
@@ -192,30 +226,37 @@ def test_pixi_workspace_with_fastembed(home):
     app.env.update(PYTHONPATH=str(machine.REPO), PIXI_CACHE_DIR=str(machine.CACHE / "pixi-cache"))
     succeeds(app, "pixi", "install")
     assert codes(check(app, *T4_ON_535)) == ["ort-cpu-only"]
-    ortboot(app, "fix", "--yes", *T4_ON_535)
+    run_ortboot(app, "fix", "--yes", *T4_ON_535)
     assert is_cured(app, *T4_ON_535) and has_lost_nothing(home / "pixi.toml")
     shutil.rmtree(home / ".pixi")
     succeeds(app, "pixi", "install", "--locked", CONDA_OVERRIDE_CUDA="12.2")
     assert is_cured(app, *T4_ON_535)
 
 
+@pytest.mark.large
 def test_torch_for_cuda_13_on_a_cuda_12_driver(home):
     stack = Stack(home, "torch==2.11.0", "onnxruntime-gpu==1.32.0").add_driver()
     stack.env.update(FAKE_VERSION="12020", FAKE_ARCH="75")
     cudnn = stack.site / "nvidia/cudnn/lib/libcudnn_ops.so.9"
     torchs = cudnn.stat().st_ino
     with machine.lock("uv"):
-        ortboot(stack, "fix", "--yes")
+        run_ortboot(stack, "fix", "--yes")
     assert check(stack, *T4_ON_535)["ok"] and cudnn.stat().st_ino == torchs
 
     stack.add_driver()  # for the new provider
     machine.install("--python", stack.python, "torch==2.11.0")
-    assert "nothing to do" in ortboot(stack, "fix")
+    assert "nothing to do" in run_ortboot(stack, "fix")
     libraries = stack.preload()
     assert "ortboot-libs" in str(libraries["libcudnn.so.9"][0])
     assert not [name for name, (path, _) in libraries.items() if "cu13" in path.parts]
-    assert stack.provider_loads("ortboot.preload(); import torch; assert torch.ones(2).sum() == 2")
-    late = stack.run("import torch; tell(attempt(ortboot.create_session, 'model.onnx'))")
+    assert stack.provider_loads(ortboot.preload, add_with_torch)
+
+    def session_after_torch():
+        import torch  # noqa: F401
+
+        ortboot.create_session("model.onnx")
+
+    late = stack.error(session_after_torch)
     assert "before importing torch" in late["text"] and late["fix"] == []
 
 
@@ -232,8 +273,9 @@ def test_readmes_first_command_with_no_gpu(home):
     assert "ONNX Runtime works on the CPU" in said and not list(home.glob(".venv/lib/*/*/nvidia*"))
 
 
+@pytest.mark.large
 def test_commands_of_the_manuals_dockerfile(home):
-    """With pip and a requirements file. NVIDIA's wheels are there already, to spare pip 2 GB."""
+    """It uses pip and a requirements file. NVIDIA's wheels are put there first, to spare 2 GB."""
     stack = Stack(home, *stacks.nvidia_wheels(12), "fastembed", pip=True)
     stack.env["PATH"] = f"{home}/venv/bin:{stack.env['PATH']}"
     (home / "requirements.txt").write_text("fastembed  # for the embeddings\n")
@@ -245,7 +287,7 @@ def test_commands_of_the_manuals_dockerfile(home):
 
     offline = stack.command("sh", "-c", fix, PIP_NO_INDEX=1)
     assert offline.returncode == 1 and "Failed:\n  Download" in offline.stdout
-    assert stack.run("import onnxruntime; tell(onnxruntime.get_device())") == "CPU"
+    assert stack.run(onnxruntime_device) == "CPU"
 
     succeeds(stack, "sh", "-c", fix)
     for options in ([], ["--upgrade"]):
@@ -259,8 +301,8 @@ def test_commands_of_the_manuals_dockerfile(home):
 
 def test_powershell_reads_the_commands_as_they_were_meant(home):
     words = ["a b", "numpy<2", "x==9.*,!=9.20.*", "os == 'it''s'", "$HOME", "a;b", "1.10", "-C"]
-    code = "import json, os, sys; print(json.dumps([os.environ.get('GONE'), *sys.argv[1:]]))"
-    steps = [SetVariable("GONE", ""), Run((sys.executable, "-c", code, *words))]
+    program = Path(__file__).with_name("programs") / "show_arguments.py"
+    steps = [SetVariable("GONE", ""), Run((sys.executable, str(program), *words))]
     (home / "fix.ps1").write_text(
         "\n".join(shell.format_command(step, "powershell") for step in steps)
     )

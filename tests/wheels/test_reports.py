@@ -1,31 +1,54 @@
 """Public bug reports and odd releases, with the real wheels and no GPU."""
 
+import ctypes
 import os
 import subprocess
 
 import pytest
 from support import machine, oracles, stacks
+from support.inside import attempt
 from support.process import codes
-from support.stacks import PROVIDER_LOADS, Stack
+from support.stacks import Stack, provider_loads
 
+import ortboot
 from ortboot import _binary
 from ortboot._binary import fatbin
 from ortboot._data import gpu_builds
 
 pytestmark = pytest.mark.wheels
-SESSION = "ortboot.create_session('model.onnx')"
 
-TORCH = "import torch; assert torch.backends.cudnn.version() == 90100"
-WITH_TORCH = ("ortboot.preload()", f"ortboot.preload(); {TORCH}", f"{TORCH}; ortboot.preload()")
+
+def create_session():
+    ortboot.create_session("model.onnx")
+
+
+def import_onnxruntime():
+    import onnxruntime  # noqa: F401
+
+
+def use_torchs_cudnn():
+    import torch
+
+    assert torch.backends.cudnn.version() == 90100
+
+
+def assert_provider_loads_with_torch_in_any_order(stack):
+    assert stack.provider_loads(ortboot.preload)
+    assert stack.provider_loads(ortboot.preload, use_torchs_cudnn)
+    assert stack.provider_loads(use_torchs_cudnn, ortboot.preload)
 
 
 def test_report_1_wheels_that_torch_2_6_installs(home):
+    def without_ortboot():
+        import torch  # noqa: F401
+
+        provider_loads()
+
     stack = Stack.of(home, "1.20.2", "torch==2.6.0").add_driver()
     assert (stack.site / "nvidia/cudnn/lib/libcudnn_adv.so.9").exists()
-    script = stack.script(f"{PROVIDER_LOADS}\nimport torch; provider_loads()")
-    assert "libcudnn_adv.so.9: cannot open" in stack.command(stack.python, script).stderr
-    for order in WITH_TORCH:
-        assert stack.provider_loads(order)
+    done = stack.command(stack.python, stack.script(without_ortboot))
+    assert "libcudnn_adv.so.9: cannot open" in done.stderr
+    assert_provider_loads_with_torch_in_any_order(stack)
 
 
 def test_torch_for_another_cuda_major(home):
@@ -34,65 +57,90 @@ def test_torch_for_another_cuda_major(home):
     [advice] = stack.doctor()["problems"]
     assert "onnxruntime-gpu>=1.19,<1.27" in advice["fix"][-1] and "cudnn" not in advice["fix"][-1]
     stack.install(*cuda_13)
-    for order in WITH_TORCH:
-        assert stack.provider_loads(order)
+    assert_provider_loads_with_torch_in_any_order(stack)
 
 
 def test_no_driver_is_an_exception_where_the_runtime_would_crash(home):
+    def plain_session():
+        ortboot.preload()
+        provider_loads()
+
     stack = Stack.of(home, "1.20.2", *stacks.TORCH_2_6)
-    script = stack.script(f"{PROVIDER_LOADS}\nortboot.preload(); provider_loads()")
-    assert stack.command(stack.python, script).returncode == -11
-    assert stack.error(SESSION)["code"] == "driver-missing"
+    assert stack.command(stack.python, stack.script(plain_session)).returncode == -11
+    assert stack.error(create_session)["code"] == "driver-missing"
     stack.add_driver()
-    assert "CUDA failure 100" in stack.error(SESSION, FAKE_GPUS=0)["text"]
+    assert "CUDA failure 100" in stack.error(create_session, FAKE_GPUS=0)["text"]
 
 
 def test_report_3_cudnn_8_without_ops_infer(home):
     stack = Stack.of(home, "1.16.3")
     lib = stack.site / "nvidia/cudnn/lib"
-    assert stack.provider_loads("ortboot.preload()")
+    assert stack.provider_loads(ortboot.preload)
     (lib / "libcudnn_ops_infer.so.8").rename(lib / "renamed")
-    call = f"import ctypes; ctypes.CDLL({str(lib / 'libcudnn.so.8')!r}).cudnnGetVersion()"
-    assert stack.command(stack.python, "-c", call).returncode == -6
-    problem = stack.error(SESSION)
+    script = stack.script(lambda: ctypes.CDLL(str(lib / "libcudnn.so.8")).cudnnGetVersion())
+    assert stack.command(stack.python, script).returncode == -6
+    problem = stack.error(create_session)
     assert problem["code"] == "library-missing" and "libcudnn_ops_infer.so.8" in problem["text"]
 
 
+PAIRS = [
+    (
+        "CUDAExecutionProvider",
+        {
+            "device_id": 0,
+            "arena_extend_strategy": "kNextPowerOfTwo",
+            "gpu_mem_limit": 2 * 1024**3,
+            "cudnn_conv_algo_search": "EXHAUSTIVE",
+            "do_copy_in_default_stream": True,
+        },
+    ),
+    "CPUExecutionProvider",
+]
+
+
 def test_report_4_pairs_on_1_6(home):
-    stack = Stack(home, "onnxruntime==1.6.0", python="3.8")
-    plain, ours, sent = stack.run("""
+    def plain_and_converted():
         import onnxruntime
+
+        from ortboot._session import construct
+        from ortboot._session import request as requests
         from ortboot._system.ort_install import installed_release
-        from ortboot._ort import request as requests, sessions
-        providers = [("CUDAExecutionProvider", {"device_id": 0,
-            "arena_extend_strategy": "kNextPowerOfTwo", "gpu_mem_limit": 2 * 1024**3,
-            "cudnn_conv_algo_search": "EXHAUSTIVE", "do_copy_in_default_stream": True}),
-            "CPUExecutionProvider"]
+
         try:
-            onnxruntime.InferenceSession("model.onnx", providers=providers)
+            onnxruntime.InferenceSession("model.onnx", providers=PAIRS)
         except TypeError as cause:
             plain = str(cause)
-        given = requests.collect(providers, None)
-        request = requests.build(given, None, False, installed_release())
+        request = requests.build(requests.collect(PAIRS, None), None, False, installed_release())
         try:
-            sessions.construct(onnxruntime, "model.onnx", None, request.providers)
+            construct.session(onnxruntime, "model.onnx", None, request.providers)
         except Exception as cause:
-            tell([plain, f"{type(cause).__name__}: {cause}", request.providers])
-    """)
+            return plain, f"{type(cause).__name__}: {cause}", request.providers
+
+    def patched():
+        import onnxruntime
+
+        ortboot.patch()
+        session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+        by_default = attempt(onnxruntime.InferenceSession, "model.onnx")
+        return by_default["code"], attempt(session.set_providers, ["CPUExecutionProvider"])
+
+    def with_fallback():
+        return ortboot.create_session("model.onnx", fallback="cpu").get_providers()
+
+    stack = Stack(home, "onnxruntime==1.6.0", python="3.8")
+    plain, ours, sent = stack.run(plain_and_converted)
     assert "incompatible function arguments" in plain
     # The binding takes the call, and only then finds that the CPU wheel has no CUDA.
     assert "CUDAExecutionProvider" in ours and "TypeError" not in ours, ours
     assert sent["CUDAExecutionProvider"]["cuda_mem_limit"] == "2147483648"
-    assert stack.run("""
-        import onnxruntime
-        ortboot.patch()
-        session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
-        calls = [(onnxruntime.InferenceSession, "model.onnx"),
-                 (session.set_providers, ["CPUExecutionProvider"])]
-        tell([(attempt(*call) or {}).get("code") for call in calls])
-    """) == ["ort-cpu-only", None]
-    code = "tell(ortboot.create_session('model.onnx', fallback='cpu').get_providers())"
-    assert stack.run(code) == ["CPUExecutionProvider"]
+    assert stack.run(patched) == ["ort-cpu-only", None]
+    assert stack.run(with_fallback) == ["CPUExecutionProvider"]
+
+
+def preload_dlls():
+    import onnxruntime
+
+    onnxruntime.preload_dlls()
 
 
 @pytest.mark.parametrize("release", ["1.27.0", "1.32.0"])
@@ -102,12 +150,13 @@ def test_cuda_13(home, release):
     assert fallback.returncode == 0 and "[driver-missing]" in fallback.stdout
     stack.add_driver()
     if release == "1.27.0":
-        assert "libcudart.so.13" in stack.command(stack.python, "-c", "import onnxruntime").stderr
+        script = stack.script(import_onnxruntime)
+        assert "libcudart.so.13" in stack.command(stack.python, script).stderr
     else:
         assert not stack.provider_loads()
-    assert stack.provider_loads("ortboot.preload()")
-    assert stack.provider_loads("ortboot.preload(); import onnxruntime as o; o.preload_dlls()")
-    assert stack.error(SESSION, FAKE_ARCH=70)["code"] == "gpu-unsupported"
+    assert stack.provider_loads(ortboot.preload)
+    assert stack.provider_loads(ortboot.preload, preload_dlls)
+    assert stack.error(create_session, FAKE_ARCH=70)["code"] == "gpu-unsupported"
     for path in [*stack.site.glob("nvidia/*/lib/*.so*"), *stack.site.glob("onnxruntime/*/*.so*")]:
         oracles.check_elf(path)
 
@@ -120,12 +169,20 @@ def test_preload_leaves_the_driver_alone(home):
 
 def test_cuda_pathfinder_agrees_and_follows(home):
     stack = Stack.of(home, "1.32.0", "cuda-pathfinder")
-    code = """
-from cuda.pathfinder import load_nvidia_dynamic_lib as load
-tell([load(name).abs_path for name in ("cudart", "cublas", "cublasLt", "curand", "nvrtc", "cudnn")])
-"""
+
+    def load_with_pathfinder():
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        names = ("cudart", "cublas", "cublasLt", "curand", "nvrtc", "cudnn")
+        return [load_nvidia_dynamic_lib(name).abs_path for name in names]
+
+    def preload_first():
+        ortboot.preload()
+        return load_with_pathfinder()
+
     ours = {str(path) for path, _ in stack.preload().values()}
-    assert set(stack.run(code)) <= ours and set(stack.run("ortboot.preload()" + code)) <= ours
+    assert set(stack.run(load_with_pathfinder)) <= ours
+    assert set(stack.run(preload_first)) <= ours
 
 
 @pytest.mark.parametrize("part", ["ops", "adv"])
@@ -134,7 +191,7 @@ def test_cudnn_with_a_part_of_another_release(home, part):
     stack.install("--no-deps", "--target", home / "old", "nvidia-cudnn-cu12==9.1.0.70")
     name = f"nvidia/cudnn/lib/libcudnn_{part}.so.9"
     os.replace(home / "old" / name, stack.site / name)
-    assert stack.error("ortboot.preload()")["code"] == "library-mismatch"
+    assert stack.error(ortboot.preload)["code"] == "library-mismatch"
 
 
 def test_truncated_library_that_would_kill_the_loader(home):
@@ -143,10 +200,9 @@ def test_truncated_library_that_would_kill_the_loader(home):
     with open(path, "rb") as file:
         path.unlink()  # the cache shares the file
         path.write_bytes(file.read(1 << 20))
-    assert (
-        stack.command(stack.python, "-c", f"import ctypes; ctypes.CDLL('{path}')").returncode == -7
-    )
-    assert stack.error(SESSION)["code"] == "library-broken"
+    script = stack.script(lambda: ctypes.CDLL(str(path)))
+    assert stack.command(stack.python, script).returncode == -7
+    assert stack.error(create_session)["code"] == "library-broken"
 
 
 def test_gpu_wheel_over_the_cpu_wheel_is_no_conflict(home):
@@ -155,19 +211,26 @@ def test_gpu_wheel_over_the_cpu_wheel_is_no_conflict(home):
     assert codes(stack.doctor()) == ["driver-missing"]
 
 
+def preload_with_tensorrt():
+    ortboot.preload(tensorrt=True)
+
+
 def test_release_that_was_imported_too_early_and_tensorrt(home):
+    def import_too_early():
+        import_onnxruntime()
+        assert os.environ["ORT_CUDA_UNAVAILABLE"]
+
     stack = Stack.of(home, "1.15.1", "tensorrt==8.5.3.1").add_driver()
-    early = "import onnxruntime; assert os.environ['ORT_CUDA_UNAVAILABLE']"
-    assert not stack.provider_loads(early)
-    assert stack.provider_loads(f"{early}; ortboot.preload()")
-    assert stack.provider_loads(f"{early}; ortboot.preload(tensorrt=True)", "tensorrt")
-    assert stack.preload("tensorrt=True")["libnvinfer.so.8"][1] == "wheel"
+    assert not stack.provider_loads(import_too_early)
+    assert stack.provider_loads(import_too_early, ortboot.preload)
+    assert stack.provider_loads(import_too_early, preload_with_tensorrt, kind="tensorrt")
+    assert stack.preload({"tensorrt": True})["libnvinfer.so.8"][1] == "wheel"
 
 
 def test_tensorrt_that_the_provider_links(home):
     stack = Stack.of(home, "1.16.3", "tensorrt==8.5.3.1", python="3.8").add_driver()
-    assert not stack.provider_loads("ortboot.preload()", "tensorrt")
-    assert stack.provider_loads("ortboot.preload(tensorrt=True)", "tensorrt")
+    assert not stack.provider_loads(ortboot.preload, kind="tensorrt")
+    assert stack.provider_loads(preload_with_tensorrt, kind="tensorrt")
 
 
 def test_aarch64_wheels_are_read(home):
@@ -179,15 +242,16 @@ def test_aarch64_wheels_are_read(home):
     assert _binary.read(str(provider)).processor == "aarch64"
     newest = gpu_builds.ORT_WHEELS[gpu_builds.LINUX_ARM][0]
     assert set(fatbin.gpu_code(str(provider))) == set(newest.gpu_code())
-    code = "tell(ortboot.resolve().rejected)"
-    assert "is for another processor" in str(stack.run(code))
-    code = """
-        from ortboot._process import state
-        as_arm = state.current().host()._replace(processor="aarch64")
-        state.current().host = lambda: as_arm
-        tell(ortboot.resolve().libraries)
-    """
-    assert [name for name, _, _ in stack.run(code)] == ["libcudart.so.13"]
+    assert "is for another processor" in str(stack.run(lambda: ortboot.resolve().rejected))
+
+    def resolve_on_arm():
+        from ortboot._system import loader
+
+        as_arm = loader.this_host()._replace(processor="aarch64")
+        loader.this_host = lambda: as_arm
+        return ortboot.resolve().libraries
+
+    assert [name for name, _, _ in stack.run(resolve_on_arm)] == ["libcudart.so.13"]
 
 
 def resolve_extra(home, extra, python):
@@ -224,19 +288,27 @@ def test_git_url_on_the_newest_python(home):
     assert done.returncode == 0 and "[ort-cpu-only]" in done.stdout
 
 
-# What a convolution does first. It opens cuDNN's engines, and needs no GPU.
-FINALISE_A_TENSOR = """
-from ctypes import CDLL, byref, c_int, c_int64, c_void_p
-def finalise():
-    cudnn, tensor = CDLL(os.environ["FRONT"]), c_void_p()
-    cudnn.cudnnBackendCreateDescriptor(17, byref(tensor))
-    one, ones, a_float = (c_int64 * 1)(1), (c_int64 * 4)(1, 1, 1, 1), (c_int * 1)(0)
-    for name, kind, value in [(900, 3, (c_int64 * 1)(4)), (901, 1, a_float), (902, 3, ones),
-                              (903, 3, ones), (906, 3, one)]:
-        cudnn.cudnnBackendSetAttribute(tensor, name, kind, c_int64(len(value)), value)
-    return cudnn.cudnnBackendFinalize(tensor)
-tell([[problem.code for problem in ortboot.resolve().problems], finalise()])
-"""
+def finalise_a_tensor():
+    """Return the codes of ortboot's problems, and the status of cuDNN's first step in a Conv.
+
+    That step opens cuDNN's engines, and needs no GPU.
+    """
+    problems = [problem.code for problem in ortboot.resolve().problems]
+    cudnn, tensor = ctypes.CDLL(os.environ["FRONT"]), ctypes.c_void_p()
+    cudnn.cudnnBackendCreateDescriptor(17, ctypes.byref(tensor))
+    int64 = ctypes.c_int64
+    attributes = [
+        (900, 3, (int64 * 1)(4)),  # alignment
+        (901, 1, (ctypes.c_int * 1)(0)),  # data type
+        (902, 3, (int64 * 4)(1, 1, 1, 1)),  # dimensions
+        (903, 3, (int64 * 4)(1, 1, 1, 1)),  # strides
+        (906, 3, (int64 * 1)(1)),  # unique id
+    ]
+    for name, kind, value in attributes:
+        cudnn.cudnnBackendSetAttribute(tensor, name, kind, int64(len(value)), value)
+    return problems, cudnn.cudnnBackendFinalize(tensor)
+
+
 TENSOR_IR = "nvidia/cudnn/lib/libcudnn_engines_tensor_ir.so.9"
 SUBLIBRARY_VERSION_MISMATCH, SUBLIBRARY_LOADING_FAILED = 1002, 1008
 
@@ -244,36 +316,40 @@ SUBLIBRARY_VERSION_MISMATCH, SUBLIBRARY_LOADING_FAILED = 1002, 1008
 def test_cudnn_that_lacks_a_part_which_only_newer_releases_have(home):
     stack = Stack.of(home, "1.32.0").add_driver()
     stack.env["FRONT"] = str(stack.site / "nvidia/cudnn/lib/libcudnn.so.9")
-    assert stack.run(FINALISE_A_TENSOR) == [[], 0]
+    assert stack.run(finalise_a_tensor) == [[], 0]
     (stack.site / TENSOR_IR).unlink()
-    assert stack.run(FINALISE_A_TENSOR) == [["library-missing"], SUBLIBRARY_LOADING_FAILED]
+    assert stack.run(finalise_a_tensor) == [["library-missing"], SUBLIBRARY_LOADING_FAILED]
 
 
+@pytest.mark.large
 def test_cudnn_9_20_is_refused_exactly_where_it_would_fail(home):
     stack = Stack.of(home, "1.32.0", "nvidia-cudnn-cu13==9.20.0.48").add_driver()
     stack.env["FRONT"] = str(stack.site / "nvidia/cudnn/lib/libcudnn.so.9")
-    assert stack.run(FINALISE_A_TENSOR) == [[], 0]
+    assert stack.run(finalise_a_tensor) == [[], 0]
 
     outcomes = {13: [[], 0], 12: [["library-mismatch"], SUBLIBRARY_VERSION_MISMATCH]}
     on_the_path = home / "driver" / os.path.basename(TENSOR_IR)
     for cuda, outcome in outcomes.items():
         stack.install("--no-deps", "--target", home / f"{cuda}", f"nvidia-cudnn-cu{cuda}>=9.21")
         (home / f"{cuda}" / TENSOR_IR).replace(on_the_path)
-        assert stack.run(FINALISE_A_TENSOR) == outcome
+        assert stack.run(finalise_a_tensor) == outcome
 
-    [command] = stack.error("ortboot.preload()")["fix"]
+    [command] = stack.error(ortboot.preload)["fix"]
     assert stack.command("bash", "-c", command).returncode == 0
-    assert stack.run(FINALISE_A_TENSOR) == [[], 0]
+    assert stack.run(finalise_a_tensor) == [[], 0]
 
 
 def test_notebook_in_which_the_fix_is_run(home):
     stack = Stack.of(home, "1.32.0").add_driver()
     stack.uninstall("onnxruntime-gpu")
     stack.install("onnxruntime==1.32.0")
-    before, after = stack.run(f"""
-        import subprocess, onnxruntime
-        before = attempt(lambda: {SESSION})
-        for command in before["fix"]: subprocess.run(command, shell=True, check=True)
-        tell([before, attempt(lambda: {SESSION})])
-    """)
+
+    def notebook():
+        import_onnxruntime()
+        before = attempt(create_session)
+        for command in before["fix"]:
+            subprocess.run(command, shell=True, check=True)
+        return before, attempt(create_session)
+
+    before, after = stack.run(notebook)
     assert (before["code"], after["code"], after["fix"]) == ("ort-cpu-only", "restart-needed", [])

@@ -1,25 +1,36 @@
 """The real Windows wheels, under Wine and with no GPU."""
 
+import contextlib
+import ctypes
+import shutil
+from pathlib import Path
+
 import pytest
 from support import oracles, stacks
 from support.process import codes
 
+import ortboot
 from ortboot._binary import fatbin
 
 pytestmark = pytest.mark.wine
-TRY_PROVIDER = """
-import ctypes, onnxruntime
-try:
-    onnxruntime.InferenceSession("model.onnx", providers=["CUDAExecutionProvider"])
-except Exception:
-    pass
-tell(bool(ctypes.windll.kernel32.GetModuleHandleW("onnxruntime_providers_cuda.dll")))
-"""
+
+
+def provider_loads():
+    import onnxruntime
+
+    with contextlib.suppress(Exception):
+        onnxruntime.InferenceSession("model.onnx", providers=["CUDAExecutionProvider"])
+    return bool(ctypes.windll.kernel32.GetModuleHandleW("onnxruntime_providers_cuda.dll"))
+
+
+def provider_loads_after_preload():
+    ortboot.preload()
+    return provider_loads()
 
 
 def check_loading(windows):
-    assert not windows.run(TRY_PROVIDER)
-    assert windows.run("ortboot.preload()" + TRY_PROVIDER)
+    assert not windows.run(provider_loads)
+    assert windows.run(provider_loads_after_preload)
     report = windows.doctor("--fallback", "cpu")
     assert codes(report) == ["driver-missing"] and report["smoke"] == "cpu"
     versions = {row["name"].partition("64")[0]: row["version"] for row in report["libraries"]}
@@ -38,13 +49,7 @@ def test_1_16_and_report_3_as_reported(windows):
     check_loading(windows.install(f"{stacks.wheel()}[cu11]", "onnxruntime-gpu==1.16.3", "pytest"))
     folder = windows.site / "nvidia/cudnn/bin"
     (folder / "cudnn_ops_infer64_8.dll").rename(folder / "renamed")
-    (windows.home / "test_app.py").write_text(
-        "import ctypes, ortboot\n"
-        "def test_plain():\n"
-        "    ctypes.WinDLL('site/nvidia/cudnn/bin/cudnn64_8.dll').cudnnGetVersion()\n"
-        "def test_ortboot():\n"
-        "    ortboot.create_session('model.onnx')\n"
-    )
+    shutil.copy(Path(__file__).with_name("programs") / "app_tests.py", windows.home / "test_app.py")
     plain, ours = (
         windows.command(windows.python, "-m", "pytest", "-q", f"test_app.py::test_{name}")
         for name in ("plain", "ortboot")

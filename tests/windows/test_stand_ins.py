@@ -1,7 +1,13 @@
 """Windows layouts and faults, with DLLs that mingw builds and Wine's loader loads."""
 
+import ctypes
+import os
 import shutil
 import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,6 +15,7 @@ from hypothesis import strategies as st
 from support import machine, native, oracles
 from support.wine import spelt
 
+import ortboot
 from ortboot import _binary
 from ortboot._binary import fatbin
 from ortboot._libraries import ort_problems
@@ -17,14 +24,18 @@ from ortboot._system.ort_install import OrtInstall
 
 pytestmark = pytest.mark.wine
 PROVIDER = "site/onnxruntime/capi/onnxruntime_providers_cuda.dll"
-# The flag with which ONNX Runtime loads its provider; cuDNN uses none.
-LOADS = f"""
-import ctypes
+LOAD_WITH_ALTERED_SEARCH_PATH = 8
+LOAD_LIBRARY_SEARCH_DEFAULT_DIRS = 0x1000
+
+
 def loads(name, flags=0):
+    """Return whether a DLL loads. cuDNN loads its parts like this, with no flags."""
     return bool(ctypes.windll.kernel32.LoadLibraryExW(name, None, flags))
+
+
 def provider_loads():
-    return loads(os.path.abspath({PROVIDER!r}), 8)
-"""
+    """Return whether the provider loads in the way that ONNX Runtime loads it."""
+    return loads(os.path.abspath(PROVIDER), LOAD_WITH_ALTERED_SEARCH_PATH)
 
 
 def add_ort(windows, cuda=12):
@@ -52,17 +63,22 @@ def test_wheels_serve_the_provider_and_loads_by_bare_name(windows, cuda):
     native.wheels(add_ort(windows, cuda).site, cuda, "windows")
     late = [native.names(cuda, "windows")["nvrtc-builtins"]]
     late.append("cudnn_cnn_infer64_8.dll" if cuda == 11 else "cudnn_cnn64_9.dll")
-    assert windows.run(f"""{LOADS}
-def state(): return [provider_loads(), *map(loads, {late})]
-before, path = state(), os.environ["PATH"]
-ortboot.preload()
-tell([before, state(), path == os.environ["PATH"]])
-""") == [[False] * 3, [True] * 3, True]
+
+    def program():
+        before, path = [provider_loads(), *map(loads, late)], os.environ["PATH"]
+        ortboot.preload()
+        return before, [provider_loads(), *map(loads, late)], path == os.environ["PATH"]
+
+    assert windows.run(program) == [[False] * 3, [True] * 3, True]
 
 
 def test_process_that_searches_only_the_default_folders(working):
-    safe = "ctypes.windll.kernel32.SetDefaultDllDirectories(0x1000)"
-    assert working.run(f"{LOADS}{safe}; ortboot.preload(); tell(provider_loads())")
+    def program():
+        ctypes.windll.kernel32.SetDefaultDllDirectories(LOAD_LIBRARY_SEARCH_DEFAULT_DIRS)
+        ortboot.preload()
+        return provider_loads()
+
+    assert working.run(program)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +106,8 @@ def test_program_files_with_several_majors(windows):
         toolkit = base / "NVIDIA GPU Computing Toolkit/CUDA" / cuda
         native.cuda(lambda _, toolkit=toolkit: toolkit, major, "windows")
         native.cudnn(base / "NVIDIA/CUDNN/v9.14/bin" / cudnn, major, system="windows")
-    libraries = windows.preload(before=f"os.environ['PROGRAMFILES'] = {spelt(base)!r}")
+    folder = spelt(base)
+    libraries = windows.preload(before=lambda: os.environ.update(PROGRAMFILES=folder))
     assert libraries["cudnn64_9.dll"][0].parent == base / "NVIDIA/CUDNN/v9.14/bin/12.9"
     assert "v12.4" in libraries["cublas64_12.dll"][0].parts
 
@@ -99,10 +116,10 @@ def test_zlibwapi_is_optional_unless_cudnn_imports_it(windows):
     native.wheels(add_ort(windows, 11).site, 11, "windows")
     native.library(windows.home / "zlib", "zlibwapi.dll")
     assert "zlibwapi.dll" not in windows.preload()
-    assert "zlibwapi.dll" in windows.preload("search_paths='zlib'")
+    assert "zlibwapi.dll" in windows.preload({"search_paths": "zlib"})
     needs = ["cudnn_ops_infer64_8.dll", "zlibwapi.dll"]
     native.library(windows.site / "nvidia/cudnn/bin", "cudnn_cnn_infer64_8.dll", needs)
-    problem = windows.error("ortboot.preload()")
+    problem = windows.error(ortboot.preload)
     assert problem["code"] == "library-missing" and "needs zlibwapi.dll" in problem["text"]
     assert "zlibwapi.dll" in windows.preload(WINEPATH=spelt(windows.home / "zlib"))
 
@@ -111,10 +128,10 @@ def test_errors_126_and_193_name_the_dll_at_fault(working):
     folder = working.site / "nvidia/cudnn/bin"
     native.library(folder, "cudnn_graph64_9.dll", ["middle.dll"])
     native.library(folder, "middle.dll", ["deepest.dll"])
-    text = working.error("ortboot.preload()")["text"]
+    text = working.error(ortboot.preload)["text"]
     assert "middle.dll needs deepest.dll, which was not found" in text and "error 126" in text
     (folder / "deepest.dll").write_text("<html>")
-    problem = working.error("ortboot.preload()")
+    problem = working.error(ortboot.preload)
     assert problem["code"] == "library-broken" and "deepest.dll is not a shared" in problem["text"]
 
 
@@ -123,9 +140,13 @@ def test_error_127_names_the_function_and_the_dll(working):
     folder = working.site / "nvidia/cudnn/bin"
     shutil.copy(native.library(working.home, "other.dll"), folder / "cudnn_graph64_9.dll")
     path = spelt(folder / "cudnn_ops64_9.dll")
-    code, text = working.run(
-        f"from ortboot._system.loader import Loader; tell(Loader().culprit({path!r})[:2])"
-    )
+
+    def culprit():
+        from ortboot._system import loader_windows
+
+        return loader_windows._problem_in_imports(path)[:2]
+
+    code, text = working.run(culprit)
     assert code == "library-mismatch" and "cudnn_graph64_9.dll lacks cudnn_graph_works" in text
 
 
@@ -135,11 +156,11 @@ def test_damaged_dll(working, reason):
     data = bytearray(path.read_bytes())
     struct.pack_into("<H", data, struct.unpack_from("<I", data, 0x3C)[0] + 4, 0xAA64)
     path.write_bytes(data[:2000] if "truncated" in reason else data)
-    assert f"cublasLt64_12.dll {reason}" in working.error("ortboot.preload()")["text"]
+    assert f"cublasLt64_12.dll {reason}" in working.error(ortboot.preload)["text"]
 
 
 def test_driver_doctor_and_a_fix_in_the_words_of_cmd(working):
-    assert "nvcuda.dll was not found" in working.error("ortboot.create_session('m')")["text"]
+    assert "nvcuda.dll was not found" in working.error(lambda: ortboot.create_session("m"))["text"]
     native.driver(working.home / "driver", system="windows")
     (working.site / "nvidia/cudnn/bin/cudnn_adv64_9.dll").unlink()
     report = working.doctor(WINEPATH=spelt(working.home / "driver"), PROMPT="$P$G", FAKE_ARCH=75)
@@ -161,32 +182,37 @@ def test_cudnns_parts_are_read_from_it(working):
     folder, opens = working.site / "nvidia/cudnn/bin", {"cudnn_graph": ("heuristic", "new")}
     native.cudnn(folder, system="windows", opens=opens)
     (folder / "cudnn_new64_9.dll").unlink()
-    assert "needs cudnn_new64_9.dll," in working.error("ortboot.preload()")["text"]
+    assert "needs cudnn_new64_9.dll," in working.error(ortboot.preload)["text"]
 
 
 def test_child_never_outlives_its_parent(working):
     native.driver(working.home / "driver", system="windows")
-    parent = working.script("ortboot.diagnose()", "parent.py")
-    code = f"""
-        import ctypes, subprocess, time
-        parent = subprocess.Popen([sys.executable, {parent!r}])
-        while not (os.path.exists("calls") and open("calls").read()): time.sleep(0.1)
-        SYNCHRONIZE, kernel32 = 0x100000, ctypes.windll.kernel32
-        child = kernel32.OpenProcess(SYNCHRONIZE, False, int(open("calls").read().split()[0]))
+    script = working.script(lambda: ortboot.diagnose(), "parent.py")
+
+    def kill_the_parent():
+        parent, log = subprocess.Popen([sys.executable, script]), Path("calls")
+        while not (log.exists() and log.read_text()):
+            time.sleep(0.1)
+        synchronize, kernel32 = 0x100000, ctypes.windll.kernel32
+        child = kernel32.OpenProcess(synchronize, False, int(log.read_text().split()[0]))
         before = kernel32.WaitForSingleObject(child, 0)
         parent.kill()
-        tell([before, kernel32.WaitForSingleObject(child, 60_000)])
-    """
+        return before, kernel32.WaitForSingleObject(child, 60_000)
+
     env = {"WINEPATH": spelt(working.home / "driver"), "FAKE_LOG": "calls"}
     still_running, ended = 0x102, 0
-    assert working.run(code, FAKE_DELAY_MS=120_000, **env) == [still_running, ended]
+    assert working.run(kill_the_parent, FAKE_DELAY_MS=120_000, **env) == [still_running, ended]
 
 
 def test_run_keeps_arguments_and_exit_status(working):
-    script = working.script(f"{LOADS}tell([provider_loads(), sys.argv[1:]]); sys.exit(7)")
+    def app():
+        print(provider_loads(), sys.argv[1:])
+        sys.exit(7)
+
+    script = working.script(app)
     for how in ([], ["python"]):
         done = working.cli("run", *how, script, "a b")
-        assert done.returncode == 7 and 'TOLD [true, ["a b"]]' in done.stdout, done.stderr
+        assert done.returncode == 7 and "True ['a b']" in done.stdout, done.stderr
     assert working.cli("run", "no-such-command").returncode == 127
 
 
