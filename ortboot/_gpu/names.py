@@ -99,6 +99,9 @@ def _arch_by_spelling() -> dict[str, int]:
 
 
 def _split_words(name: str) -> list[str]:
-    """Split a name into words and numbers without the brand, so "RTX4090Ti" is "rtx-4090 ti"."""
+    """Split a name into lower-case words and numbers, and drop the brand.
+
+    "RTX4090Ti" and "NVIDIA rtx-4090 ti" both give ["rtx", "4090", "ti"].
+    """
     words = re.findall(r"[a-z]+|[0-9]+", name.lower())
     return [word for word in words if word not in gpus.BRANDS]

@@ -239,6 +239,7 @@ def _read_file(name: str, path: str, host: Host) -> tuple[_binary.Binary | None,
 
 
 def _is_same_file(one: str, other: str) -> bool:
+    """Return whether two paths lead to one file. A path that is gone equals only itself."""
     try:
         return one == other or os.path.samefile(one, other)
     except OSError:

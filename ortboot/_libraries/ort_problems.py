@@ -106,6 +106,7 @@ def _check_damage(ort: OrtInstall, host: Host) -> list[Problem]:
 
 
 def _lacks_module(module: str, files: Sequence[str], host: Host) -> bool:
+    """Return whether it is certain that none of these file names provides a module."""
     if host.bundle:
         return False  # A frozen app keeps its Python files in an archive.
     return all(module_name(file) != module for file in files)

@@ -87,6 +87,7 @@ class Search:
         yield from self._standard_folders()
 
     def _user_folders(self) -> Iterator[Folder]:
+        """Yield the folders for the argument `search_paths`, and then those for ORTBOOT_PATH."""
         for root in self._search_paths:
             yield from self._named_folder(root, "search_paths")
         for root in path_entries(self._host.env, "ORTBOOT_PATH"):

@@ -179,4 +179,5 @@ def _no_executable_stack(library: str) -> Problem:
 
 
 def _limit_problem(summary: str, *evidence: str) -> Problem:
+    """Return a "process-limit" problem, which is transient because a limit can be lifted."""
     return Problem("process-limit", summary, evidence, transient=True)

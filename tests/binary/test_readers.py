@@ -1,6 +1,7 @@
-"""The readers, against pyelftools on real files and against seeded damage."""
+"""The readers of binaries, checked against pyelftools on real files and against seeded damage."""
 
 import os
+import random
 import sysconfig
 import tracemalloc
 from pathlib import Path
@@ -19,21 +20,21 @@ pytestmark = pytest.mark.usefixtures("linux_with_gcc")
 
 
 def sample(folder):
+    """Write a small library that has a dependency, a search path and GPU code."""
     source = native.gpu_code(75, "90a", "100f", "+80")
     flags = ["-Wl,-rpath,$ORIGIN/a:/b", "-Wl,-z,noseparate-code"]
     return native.library(folder, "libsample.so.1", ["libcudart.so.12"], source, flags)
 
 
 def test_real_files_agree_with_pyelftools(tmp_path):
-    folders = [installed("numpy"), installed("onnxruntime"), sysconfig.get_path("platstdlib")]
-    paths = [path for folder in folders[:2] for path in folder.rglob("*.so*")]
-    paths += Path(folders[2]).glob("lib-dynload/*.so")
+    paths = [*installed("numpy").rglob("*.so*"), *installed("onnxruntime").rglob("*.so*")]
+    paths += Path(sysconfig.get_path("platstdlib")).glob("lib-dynload/*.so")
     assert len(paths) > 10
     for path in [sample(tmp_path), *paths]:
         oracles.check_elf(path)
 
 
-def test_gpu_code(tmp_path):
+def test_each_piece_of_gpu_code_is_listed(tmp_path):
     found = fatbin.gpu_code(str(sample(tmp_path)))
     assert [*map(str, found)] == ["sm_75", "sm_90a", "sm_100f", "compute_80"]
 
@@ -60,13 +61,15 @@ def test_damage_raises_nothing_else_and_takes_little_memory(data):
     oracles.check_damaged(sample(native.scratch()), data)
 
 
-@oracles.seeded
-@given(st.sampled_from([b"\x7fELF\2\1", b"MZ", b""]), st.binary(max_size=300))
-def test_junk_is_refused(start, rest):
-    path = native.scratch() / "junk"
-    path.write_bytes(start + rest)
-    with pytest.raises(BinaryError):
-        _binary.read(str(path))
+@pytest.mark.parametrize("start", [b"\x7fELF\2\1", b"MZ", b""])
+def test_junk_is_refused(tmp_path, start):
+    path, generator = tmp_path / "junk", random.Random(0)
+    for size in range(300):
+        # Small bytes make offsets that lie inside the file, so that the parsers get further.
+        values = range(generator.choice([1, 2, 256]))
+        path.write_bytes(start + bytes(generator.choices(values, k=size)))
+        with pytest.raises(BinaryError):
+            _binary.read(str(path))
 
 
 def test_every_cut_through_mapped_data_is_refused(tmp_path):
@@ -87,7 +90,7 @@ def test_huge_file_is_not_read_whole(tmp_path):
     assert binary.soname == "libsample.so.1" and peak < 1 << 20
 
 
-def test_things_that_are_not_files(tmp_path):
+def test_things_that_are_not_files_are_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "loop").symlink_to("loop")
     for name in ("pipe", "loop", "absent", ""):

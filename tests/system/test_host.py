@@ -1,4 +1,4 @@
-"""Reading this machine."""
+"""Reading this machine's files."""
 
 import os
 
@@ -6,7 +6,7 @@ from ortboot._system import host
 
 
 def test_the_kernels_own_settings_can_be_read(linux_with_gcc):
-    """WSL is known by this one."""
+    """/proc/sys refuses a large buffer, and WSL is recognised by this file."""
     assert host.read_text("/proc/sys/kernel/osrelease").strip() == os.uname().release
 
 

@@ -1,129 +1,207 @@
-"""Real limits of the process. Each is named, and none gets an install command."""
+"""Real limits of the process. Each must be named, and none may get an install command."""
 
 import os
+import sys
+from pathlib import Path
 
-import numpy
 import pytest
-from onnx import helper
-from support import models, native
+from support import native
+from support.inside import attempt, in_a_fork
 
-SESSION = "ortboot.create_session('model.onnx')"
-ALLOW_MIB = """
-import resource
-def allow(mib, kind=resource.RLIMIT_AS, row="VmSize"):
-    used = next(int(line.split()[1]) for line in open("/proc/self/status") if row in line)
-    resource.setrlimit(kind, (used * 1024 + mib * 2**20, resource.getrlimit(kind)[1]))
-"""
-LEAVE_DESCRIPTORS = """
-import resource
-def leave(count):
+import ortboot
+
+GIB_OF_DATA = "char table[1 << 30];"
+
+
+def create_session():
+    return ortboot.create_session("model.onnx")
+
+
+def allow_memory(mib, limit="RLIMIT_AS", usage="VmSize"):
+    """Limit this process to what it uses now, plus so many MiB."""
+    import resource
+
+    with open("/proc/self/status") as status:
+        used_kib = next(int(line.split()[1]) for line in status if usage in line)
+    kind = getattr(resource, limit)
+    resource.setrlimit(kind, (used_kib * 1024 + mib * 2**20, resource.getrlimit(kind)[1]))
+
+
+def leave_descriptors(count):
+    """Use up all but `count` of 200 file descriptors, and return those that are held."""
+    import resource
+
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     held = []
     try:
-        while True: held.append(os.dup(1))
+        while True:
+            held.append(os.dup(1))
     except OSError:
-        for _ in range(count): os.close(held.pop())
+        for _ in range(count):
+            os.close(held.pop())
     return held
-"""
 
 
-def assert_limit(problem, words):
-    assert (problem["code"], problem["fix"]) == ("process-limit", []), problem["text"]
-    assert words in problem["text"] and "ORTBOOT_IGNORE" not in problem["text"]
+def assert_limit(error, words):
+    assert (error["code"], error["fix"]) == ("process-limit", []), error["text"]
+    assert words in error["text"] and "ORTBOOT_IGNORE" not in error["text"]
 
 
 @pytest.mark.parametrize(
-    "limit, words", [("", "ulimit -v"), (", resource.RLIMIT_DATA, 'VmData'", "ulimit -d")]
+    "limit, usage, words",
+    [("RLIMIT_AS", "VmSize", "ulimit -v"), ("RLIMIT_DATA", "VmData", "ulimit -d")],
 )
-def test_library_that_does_not_fit(working, limit, words):
+def test_library_that_does_not_fit(working, limit, usage, words):
     folder = working.wheel_file("libcurand.so.10").parent
-    native.library(folder, "libcurand.so.10", source="char table[1 << 30];")
-    code = f"{ALLOW_MIB}allow(500{limit}); tell(attempt(ortboot.preload))"
-    assert_limit(working.run(code), words)
+    native.library(folder, "libcurand.so.10", source=GIB_OF_DATA)
+
+    def program():
+        allow_memory(500, limit, usage)
+        ortboot.preload()
+
+    assert_limit(working.error(program), words)
 
 
 def test_driver_that_does_not_fit(working):
     """The real cuInit reserves 12 GiB of addresses, and returns 2 if it cannot."""
-    code = f"{ALLOW_MIB}allow(4000); tell(attempt(lambda: {SESSION}))"
-    assert_limit(working.run(code, FAKE_INIT=2), "address space is limited to")
+
+    def program():
+        allow_memory(4000)
+        create_session()
+
+    assert_limit(working.error(program, FAKE_INIT=2), "address space is limited to")
 
 
 def test_limit_is_not_blamed_for_a_full_gpu(working):
-    code = f"{ALLOW_MIB}allow(400_000); tell(attempt(lambda: {SESSION})['code'])"
-    assert working.run(code, FAKE_CONTEXT=2) == "out-of-memory"
+    def program():
+        allow_memory(400_000)
+        create_session()
+
+    assert working.error(program, FAKE_CONTEXT=2)["code"] == "out-of-memory"
 
 
 def test_under_a_limit_the_driver_starts_after_the_imports(working):
-    """Beside it, NumPy's OpenBLAS has found no addresses left and ended the process."""
-    assert working.run(f"""{ALLOW_MIB}
-import time
-allow(400_000)
-early = []
-def watch(event, arguments):
-    if event == "import" and arguments[0] == "onnxruntime" and not early:
-        time.sleep(0.3)
-        early.append(os.path.exists(os.environ["FAKE_LOG"]))
-sys.addaudithook(watch)
-ortboot.warm_up(), {SESSION}
-tell(early)
-""") == [False]
+    """If both start at once, NumPy's OpenBLAS may find no addresses left and end the process."""
+
+    def program():
+        import time
+
+        allow_memory(400_000)
+        driver_had_started = []
+
+        def watch(event, arguments):
+            if event == "import" and arguments[0] == "onnxruntime" and not driver_had_started:
+                time.sleep(0.3)  # A background thread, if there were one, would get ahead.
+                driver_had_started.append(os.path.exists(os.environ["FAKE_LOG"]))
+
+        sys.addaudithook(watch)
+        ortboot.warm_up()
+        create_session()
+        return driver_had_started
+
+    assert working.run(program) == [False]
 
 
 def test_no_memory_left_at_all_is_no_hang(working):
-    (working.site / "coverage.pth").unlink(missing_ok=True)  # which would need some
-    code = f"""{ALLOW_MIB}
-import signal
-ortboot.resolve(), ortboot.create_session, signal.alarm(60)
-allow(0)
-tell(attempt(lambda: {SESSION}))
-"""
-    assert_limit(working.run(code), "ulimit -v")
+    (working.site / "coverage.pth").unlink(missing_ok=True)  # Measuring would need memory.
+
+    def program():
+        import signal
+
+        ortboot.resolve()
+        assert ortboot.create_session  # Naming it imports ortboot's own modules.
+        signal.alarm(60)
+        allow_memory(0)
+        create_session()
+
+    assert_limit(working.error(program), "ulimit -v")
 
 
 def test_model_that_does_not_fit(working):
+    import numpy
+    from onnx import helper
+    from support import models
+
     weights = {"w": numpy.ones((4096, 8192), "float32")}
     node = helper.make_node("MatMul", ["x", "w"], ["y"])
     model = models.build([node], {"x": (1, 4096)}, {"y": (1, 8192)}, weights)
     (working.home / "large.onnx").write_bytes(model.SerializeToString())
-    code = f"{ALLOW_MIB}{SESSION}; allow(60); tell(attempt(ortboot.create_session, 'large.onnx'))"
-    assert_limit(working.run(code), "ulimit -v")
+
+    def program():
+        create_session()
+        allow_memory(60)
+        ortboot.create_session("large.onnx")
+
+    assert_limit(working.error(program), "ulimit -v")
 
 
-@pytest.mark.parametrize("call", ["ortboot.resolve()", "ortboot.preload()", SESSION])
-def test_no_descriptors_and_then_enough(working, call):
-    problem, later = working.run(f"""{LEAVE_DESCRIPTORS}
-ortboot.create_session, ortboot.is_available, ortboot.preload, ortboot.resolve
-held = leave(0)
-problem = attempt(lambda: {call})
-assert ortboot.is_available() is False
-for descriptor in held: os.close(descriptor)
-tell([problem, ortboot.is_available()])
-""")
-    assert_limit(problem, "It may have 200 (`ulimit -n`)")
-    assert later
+def test_provider_that_does_not_fit(working):
+    name = "libonnxruntime_providers_cuda.so"
+    provider = native.library(working.capi, name, ["libcudart.so.12"], GIB_OF_DATA)
+    os.truncate(provider, 2**30)  # The file is sparse, so this takes no space.
+
+    def program():
+        import onnxruntime  # noqa: F401
+
+        allow_memory(600)
+        create_session()
+
+    assert_limit(working.error(program), "ulimit -v")
+
+
+def test_no_descriptors_and_then_enough(working):
+    def program():
+        calls = [ortboot.resolve, ortboot.preload, create_session]
+        assert ortboot.create_session and ortboot.is_available  # Naming them imports their modules.
+        held = leave_descriptors(0)
+        errors = [attempt(call) for call in calls]
+        available_before = ortboot.is_available()
+        for descriptor in held:
+            os.close(descriptor)
+        return errors, available_before, ortboot.is_available()
+
+    errors, available_before, available_after = working.run(program)
+    for error in errors:
+        assert_limit(error, "It may have 200 (`ulimit -n`)")
+    assert (available_before, available_after) == (False, True)
 
 
 def test_no_descriptor_for_the_model(working):
-    code = f"{LEAVE_DESCRIPTORS}{SESSION}; leave(0); tell(attempt(lambda: {SESSION}))"
-    assert_limit(working.run(code), "ulimit -n")
+    def program():
+        create_session()
+        leave_descriptors(0)
+        create_session()
+
+    assert_limit(working.error(program), "ulimit -n")
 
 
 def test_too_few_descriptors_for_the_driver(working):
-    """The real one returns 304 with fewer than about 35."""
-    code = f"{LEAVE_DESCRIPTORS}leave(20); tell(attempt(lambda: {SESSION}))"
-    assert_limit(working.run(code, FAKE_CONTEXT=304), "ulimit -n")
-    assert working.error(SESSION, FAKE_CONTEXT=304)["code"] == "driver-broken"
+    """The real driver returns 304 if it has fewer than about 35."""
+
+    def program():
+        with_plenty = in_a_fork(lambda: attempt(create_session))
+        leave_descriptors(20)
+        return with_plenty, attempt(create_session)
+
+    with_plenty, with_few = working.run(program, FAKE_CONTEXT=304)
+    assert with_plenty["code"] == "driver-broken"
+    assert_limit(with_few, "ulimit -n")
 
 
 def test_too_few_descriptors_for_a_child_do_not_start_cuda_here(working):
-    code = "ortboot.is_available(9); leave(3); tell([os.getpid(), ortboot.is_available()])"
-    pid, answer = working.run(LEAVE_DESCRIPTORS + code)
-    assert not answer and pid not in {who for who, _, _ in working.driver_calls()}
+    def program():
+        ortboot.is_available(9)
+        leave_descriptors(3)
+        return os.getpid(), ortboot.is_available()
+
+    pid, is_available = working.run(program)
+    assert not is_available
+    assert pid not in {caller for caller, _, _ in working.driver_calls()}
 
 
-def test_noexec_mount(working):
+def test_wheels_on_a_noexec_mount(working):
     working.with_mount(working.site / "nvidia", "noexec")
-    assert_limit(working.error(SESSION), "mounted noexec")
+    assert_limit(working.error(create_session), "mounted noexec")
     system = native.toolkit(working.root / "usr/lib64")
     assert {path.parent for path, _ in working.preload().values()} == {system}
 
@@ -131,13 +209,22 @@ def test_noexec_mount(working):
 def test_onnxruntime_on_a_noexec_mount(working):
     [extension] = working.capi.glob("onnxruntime_pybind11_state*")
     content = extension.read_bytes()
-    working.write(extension).write_bytes(content)  # in place of the link
-    assert_limit(working.with_mount(working.capi, "noexec").error(SESSION), "mounted noexec")
+    working.write(extension).write_bytes(content)  # A link would lead out of the mount.
+    working.with_mount(working.capi, "noexec")
+    assert_limit(working.error(create_session), "mounted noexec")
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
+def error_without_access(path, call):
+    """Return the error of a call in a fork, while this user may not read a path."""
+    os.chmod(path, 0)
+    try:
+        return in_a_fork(lambda: attempt(call))
+    finally:
+        os.chmod(path, 0o755)
+
+
+def test_path_that_this_user_may_not_read_is_named(working):
+    below_site = [
         "nvidia",
         "nvidia/cudnn",
         "nvidia/cudnn/lib",
@@ -147,60 +234,49 @@ def test_onnxruntime_on_a_noexec_mount(working):
         "onnxruntime/capi",
         "onnxruntime/capi/libonnxruntime_providers_cuda.so",
         "onnxruntime/capi/_pybind_state.py",
-        "../../../../driver/libcuda.so.1",
-    ],
-)
-def test_path_that_this_user_may_not_read(working, path):
-    closed = (working.site / path).resolve()
-    closed.chmod(0)
-    try:
-        problem = working.without_roots_rights().error(SESSION)
-    finally:
-        closed.chmod(0o755)
-    assert_limit(problem, str(closed))
-    assert "chmod" in problem["text"]
+    ]
+    paths = [str(working.site / path) for path in below_site]
+    paths.append(str(working.home / "driver/libcuda.so.1"))
+
+    def program():
+        assert ortboot.create_session  # The forks share the cost of this import.
+        return [error_without_access(path, create_session) for path in paths]
+
+    for path, error in zip(paths, working.without_roots_rights().run(program)):
+        assert_limit(error, path)
+        assert "chmod" in error["text"]
 
 
-@pytest.mark.parametrize("path", ["private", "venv/lib/nvidia/cufft"])
-def test_closed_folder_that_would_not_hold_the_library_is_not_blamed(working, path):
+def test_unreadable_folders_that_would_not_hold_the_library_are_not_blamed(working):
     working.wheel_file("libcurand.so.10").unlink()
-    (working.home / path).mkdir(mode=0, parents=True)
+    folders = [working.home / "private", working.home / "venv/lib/nvidia/cufft"]
+    for folder in folders:
+        folder.mkdir(mode=0, parents=True)
     env = {"PYTHONPATH": f"{working.home}/private:{working.home}/venv/lib"}
     try:
-        problem = working.without_roots_rights().error("ortboot.preload()", **env)
+        error = working.without_roots_rights().error(lambda: ortboot.preload(), **env)
     finally:
-        (working.home / path).chmod(0o755)
-    assert problem["code"] == "library-missing" and "nvidia-curand" in problem["fix"][0]
+        for folder in folders:
+            folder.chmod(0o755)
+    assert error["code"] == "library-missing" and "nvidia-curand" in error["fix"][0]
+
+
+def test_unreadable_folder_does_not_mask_a_fault_that_shows(working):
+    native.cudnn(working.site / "nvidia/cudnn/lib", cuda=13)
+    folder = str(working.root / "opt/cuda")
+    os.makedirs(folder)
+    working.without_roots_rights()
+    error = working.run(lambda: error_without_access(folder, ortboot.preload))
+    assert error["code"] == "library-mismatch"
 
 
 def test_executable_stack(working):
-    problem = working.error(SESSION, FAKE_ORT="executable-stack", GLIBC_TUNABLES="a.b=1")
-    assert problem["code"] == "ort-incompatible" and "glibc 2.41" in problem["text"]
-    assert problem["fix"] == ["export GLIBC_TUNABLES=a.b=1:glibc.rtld.execstack=2"]
+    error = working.error(create_session, FAKE_ORT="executable-stack", GLIBC_TUNABLES="a.b=1")
+    assert error["code"] == "ort-incompatible" and "glibc 2.41" in error["text"]
+    assert error["fix"] == ["export GLIBC_TUNABLES=a.b=1:glibc.rtld.execstack=2"]
 
 
 def test_no_static_tls(working):
-    source = """
-        __thread char room[1 << 20] __attribute__((tls_model("initial-exec")));
-        char *use(void) { return room; }
-    """
+    source = (Path(__file__).parent / "programs" / "static_tls.c").read_text()
     native.library(working.wheel_file("libcurand.so.10").parent, "libcurand.so.10", source=source)
-    assert_limit(working.error("ortboot.preload()"), "LD_PRELOAD")
-
-
-def test_provider_that_does_not_fit(working):
-    name, table = "libonnxruntime_providers_cuda.so", "char table[1 << 30];"
-    provider = native.library(working.capi, name, ["libcudart.so.12"], table)
-    os.truncate(provider, 2**30)  # sparse
-    code = f"import onnxruntime{ALLOW_MIB}allow(600); tell(attempt(lambda: {SESSION}))"
-    assert_limit(working.run(code), "ulimit -v")
-
-
-def test_closed_folder_does_not_mask_a_fault_that_shows(working):
-    native.cudnn(working.site / "nvidia/cudnn/lib", cuda=13)
-    (working.root / "opt/cuda").mkdir(mode=0, parents=True)
-    try:
-        problem = working.without_roots_rights().error("ortboot.preload()")
-    finally:
-        (working.root / "opt/cuda").chmod(0o755)
-    assert problem["code"] == "library-mismatch"
+    assert_limit(working.error(lambda: ortboot.preload()), "LD_PRELOAD")

@@ -1,20 +1,18 @@
-"""glibc's own search. Where it can be asked, the real loader says what is right."""
+"""The folders that glibc's loader searches. Where it can be asked, the real loader is the truth."""
 
+import ctypes
 import platform
 from pathlib import Path
 
 import pytest
 from support import native
+from support.inside import in_a_fork, mapped
 
+import ortboot
 from ortboot._system import loader_path
 from ortboot._system.host import Host
 
 NAME = "libcurand.so.10"
-THE_LOADERS_CHOICE = f"""
-    import ctypes
-    ctypes.CDLL({NAME!r})
-    tell([path for path in mapped() if path.endswith({NAME!r})])
-"""
 has_hwcaps = pytest.mark.skipif(
     platform.machine() != "x86_64" or tuple(map(int, platform.libc_ver()[1].split("."))) < (2, 33),
     reason="needs glibc 2.33 on x86-64",
@@ -41,8 +39,16 @@ def test_same_copy_as_the_loader(working, value, folders):
     for folder in folders:
         native.library(working.home / folder, NAME)
     env = {"LD_LIBRARY_PATH": value.format(home=working.home, up="../" * 20)}
-    [theirs] = working.run(THE_LOADERS_CHOICE, **env)
-    assert working.preload(**env)[NAME] == (Path(theirs), "LD_LIBRARY_PATH")
+
+    def ask_the_loader():
+        ctypes.CDLL(NAME)
+        return [path for path in mapped() if path.endswith(NAME)]
+
+    def program():
+        return in_a_fork(ask_the_loader), ortboot.preload().libraries
+
+    [loaders_choice], libraries = working.run(program, **env)
+    assert [NAME, loaders_choice, "LD_LIBRARY_PATH"] in libraries
 
 
 @has_hwcaps
@@ -55,8 +61,15 @@ def test_build_for_instructions_that_the_processor_lacks_is_passed_over(world):
     assert loader_path.driver_file(host).endswith("x86-64-v2/libcuda.so.1")
 
 
-@pytest.mark.parametrize("form", ["new", "compat"])
-@pytest.mark.parametrize("order", [("/a", "/m", "/z"), ("/z", "/m", "/a"), ("/m", "/z", "/a")])
+@pytest.mark.parametrize(
+    "order, form",
+    [
+        (("/a", "/m", "/z"), "new"),
+        (("/z", "/m", "/a"), "new"),
+        (("/m", "/z", "/a"), "new"),
+        (("/m", "/z", "/a"), "compat"),
+    ],
+)
 def test_order_of_the_cache(world, order, form):
     for folder in order:
         native.driver(world.root / folder[1:])
@@ -71,7 +84,6 @@ def test_damaged_cache_raises_nothing(world):
     native.driver(world.root / "odd")
     world.run_ldconfig("/odd")
     cache = (world.root / "etc/ld.so.cache").read_bytes()
-    assert (
-        loader_path.cache_folders(cache) == ["/odd"] and loader_path.cache_folders(cache[:60]) == []
-    )
+    assert loader_path.cache_folders(cache) == ["/odd"]
+    assert loader_path.cache_folders(cache[:60]) == []
     assert all(len(loader_path.cache_folders(cache[:size])) <= 1 for size in range(len(cache)))

@@ -1,4 +1,4 @@
-"""Steps as the commands of each shell."""
+"""Writing the steps of a fix as commands for each shell."""
 
 import os
 import subprocess
@@ -30,7 +30,7 @@ def test_a_real_shell_reads_back_any_word(word):
         ({}, "& 'C:\\Al''s env\\python.exe' 'numpy<2'"),
     ],
 )
-def test_windows_shells(env, expected):
+def test_program_and_arguments_are_quoted_for_windows_shells(env, expected):
     host = Host("windows", "x86_64", env)
     step = Run(("C:\\Al's env\\python.exe", "numpy<2"))
     assert shell.format_command(step, shell.detect_shell(host)) == expected
@@ -48,5 +48,5 @@ def test_windows_shells(env, expected):
         ("powershell", "Al\u2019s", "$env:NAME = 'Al\u2019\u2019s'"),
     ],
 )
-def test_variables(kind, value, expected):
+def test_variable_is_set_or_removed(kind, value, expected):
     assert shell.format_command(SetVariable("NAME", value), kind) == expected
