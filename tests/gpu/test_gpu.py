@@ -1,43 +1,79 @@
-"""On a real GPU, with whichever onnxruntime-gpu and NVIDIA libraries this Python has."""
+"""On a real GPU, with whichever onnxruntime-gpu and NVIDIA libraries this Python has.
 
+The functions that run in other processes import NumPy, ONNX Runtime and torch themselves, because
+the order of the imports is part of what is tested.
+"""
+
+import ctypes
+import glob
 import json
 import os
+import re
+import signal
+import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from support import machine, models, native, ocr
+from support.inside import attempt, in_a_fork, mapped
 from support.process import told
 
+import ortboot
+from ortboot._gpu import driver
+from ortboot._gpu import state as gpu_state
+from ortboot._libraries import search
+from ortboot._session import state as session_state
+
 pytestmark = pytest.mark.gpu
-CUDA = "CUDAExecutionProvider"
-SESSION = "ortboot.create_session('model.onnx')"
-USE = """
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+def create():
+    return ortboot.create_session("model.onnx")
+
+
 def use(session):
+    """Run a session once, and return its first provider."""
     import numpy
+
     session.run(None, {i.name: numpy.ones(i.shape, "float32") for i in session.get_inputs()})
     return session.get_providers()[0]
-"""
+
+
+def test_readmes_first_example(gpu):
+    readme = (machine.REPO / "README.md").read_text(encoding="utf-8")
+    example = re.search(r"^```python\n(.*?)^```", readme, re.M | re.S)[1]
+
+    def program():
+        names = {"__name__": "__main__"}
+        exec(example, names)
+        return use(names["session"])
+
+    assert gpu.run(program) == CUDA
 
 
 def test_resnet_matches_the_cpu(gpu, resnet):
-    distance, placement = gpu.run(f"""
-        session = ortboot.create_session({resnet!r}, provider_options={{"use_tf32": False}})
-        import numpy, onnxruntime
-        feed = {{"x": numpy.random.default_rng(0).random((1, 3, 224, 224), "float32")}}
+    def program():
+        session = ortboot.create_session(resnet, provider_options={"use_tf32": False})
+        import numpy
+        import onnxruntime
+
+        feed = {"x": numpy.random.default_rng(0).random((1, 3, 224, 224), "float32")}
         [ours] = session.run(None, feed)
         ortboot.require_gpu(session, 0)
-        cpu = onnxruntime.InferenceSession({resnet!r}, providers=["CPUExecutionProvider"])
-        [theirs] = cpu.run(None, feed)
-        placement = ortboot.diagnose({resnet!r}).to_dict()["placement"]
-        tell([float(abs(ours - theirs).max() / abs(theirs).max()), placement])
-    """)
+        [theirs] = onnxruntime.InferenceSession(resnet, providers=[CPU]).run(None, feed)
+        placement = ortboot.diagnose(resnet).to_dict()["placement"]
+        return float(abs(ours - theirs).max() / abs(theirs).max()), placement
+
+    distance, placement = gpu.run(program)
     assert distance < 1e-4 and placement["gpu"]["Conv"] == 53 and not placement["cpu"]
 
 
 def test_doctor_and_placement(gpu):
-    (gpu.home / "model.onnx").write_bytes(models.half_on_the_cpu().SerializeToString())
-    report = gpu.doctor("model.onnx")
+    report = gpu.doctor(models.save(models.half_on_the_cpu(), gpu))
     assert report["ok"] and report["gpus"][0]["free_memory"] > 0, report["problems"]
     assert report["placement"]["cpu"] == {"DynamicQuantizeLinear": 1}
     assert "Abs" in report["placement"]["gpu"] and all(report["placement"]["copies"].values())
@@ -56,79 +92,98 @@ def test_fix_and_check_know_the_machine_as_the_doctor_does(gpu):
 
 
 def test_torchs_cudnn_gives_way_if_it_has_no_code_for_the_gpu(gpu, linux_with_gcc):
-    """A made-up torch, with a cuDNN for a GPU of the future."""
+    """This torch is made up, and has a cuDNN for a GPU of the future."""
+
+    def program():
+        notes = ortboot.preload().notes
+        # The fork works only if asking about the GPU has not started CUDA here.
+        return in_a_fork(lambda: use(create())), notes
+
     lib = native.toolkit(gpu.home / "torch" / "lib", 12)
     native.cudnn(lib, 12, targets=(990,))
     (gpu.home / "torch" / "version.py").write_text("cuda = '12.8'")
-    provider, notes = gpu.run(f"""{USE}
-notes = ortboot.preload().notes
-if os.fork() == 0:  # asking for the GPU has not started CUDA here
-    tell([use({SESSION}), notes])
-    os._exit(0)
-os.wait()
-""")
+    provider, notes = gpu.run(program)
     assert provider == CUDA and "torch's libraries give way" in notes[-1]
 
 
 def test_only_the_planned_copies_are_mapped(gpu):
-    planned, mapped = gpu.run(
-        f"{USE}\nuse({SESSION}); tell([[x.path for x in ortboot.preload().libraries], mapped()])"
-    )
+    def program():
+        use(create())
+        return [library.path for library in ortboot.preload().libraries], mapped()
+
+    planned, files = gpu.run(program)
     stems = ("libcudnn", "libcublas", "libcudart", "libcurand", "libcufft", "libnvrtc")
-    ours = {path for path in mapped if os.path.basename(path).startswith(stems)}
+    ours = {path for path in files if os.path.basename(path).startswith(stems)}
     assert ours and ours <= set(map(os.path.realpath, planned))
 
 
 def test_hidden_device(gpu):
-    problem = gpu.error(SESSION, CUDA_VISIBLE_DEVICES="")
+    def fall_back():
+        return ortboot.create_session("model.onnx", fallback="cpu").get_providers()
+
+    problem = gpu.error(create, CUDA_VISIBLE_DEVICES="")
     assert problem["code"] == "no-device" and problem["fix"] == ["unset CUDA_VISIBLE_DEVICES"]
-    code = "tell(ortboot.create_session('model.onnx', fallback='cpu').get_providers())"
-    assert gpu.run(code, CUDA_VISIBLE_DEVICES="") == ["CPUExecutionProvider"]
+    assert gpu.run(fall_back, CUDA_VISIBLE_DEVICES="") == [CPU]
 
 
 def test_bad_device_id(gpu):
-    assert gpu.error("ortboot.create_session('model.onnx', 99)")["code"] == "bad-device-id"
-    assert gpu.run("tell([ortboot.is_available(0), ortboot.is_available(99)])") == [True, False]
-    first = gpu.doctor("--device", 99)["gpus"][0]  # with no context, so from NVML
+    assert gpu.error(lambda: ortboot.create_session("model.onnx", 99))["code"] == "bad-device-id"
+    assert gpu.run(lambda: [ortboot.is_available(0), ortboot.is_available(99)]) == [True, False]
+    first = gpu.doctor("--device", 99)["gpus"][0]  # It has no context, so NVML is asked.
     assert 0 < first["free_memory"] <= first["total_memory"]
 
 
+def warm_up():
+    ortboot.warm_up()
+
+
+def start_cuda_with_torch():
+    import torch
+
+    torch.ones(1, device="cuda")
+
+
+def leave_cuda_unstarted():
+    ortboot.preload()
+    ortboot.patch()
+    assert ortboot.is_available()
+
+
 @pytest.mark.parametrize(
-    "parent, result",
+    "in_the_parent, result",
     [
-        (SESSION, "forked"),
-        ("ortboot.warm_up()", "forked"),
-        ("import torch; torch.ones(1, device='cuda')", "forked"),
-        ("ortboot.preload(); ortboot.patch(); assert ortboot.is_available()", CUDA),
+        (create, "forked"),
+        (warm_up, "forked"),
+        (start_cuda_with_torch, "forked"),
+        (leave_cuda_unstarted, CUDA),
     ],
 )
-def test_fork(gpu, parent, result):
-    child = f"""
-{parent}
-if not os.fork():
-    tell((attempt(lambda: {SESSION}) or {{"code": use({SESSION})}})["code"])
-    os._exit(0)
-assert os.wait()[1] == 0
-"""
-    assert gpu.run(USE + child) == result
+def test_fork(gpu, in_the_parent, result):
+    def in_the_child():
+        problem = attempt(create)
+        return problem["code"] if problem else use(create())
+
+    def program():
+        in_the_parent()
+        return in_a_fork(in_the_child)
+
+    assert gpu.run(program) == result
 
 
-def hiding(name, but_for=""):
-    """Code that keeps the search away from every folder that has a file of that name."""
-    return f"""
-import glob
-from ortboot._libraries.search import Search
-everywhere = Search.folders
-def is_shown(folder):
-    return folder.source == {but_for!r} or not glob.glob(glob.escape(folder.path) + "/{name}")
-Search.folders = lambda search: filter(is_shown, everywhere(search))
-"""
+def hide_folders_with(pattern, but_for=""):
+    """Keep the search away from each folder that has such a file, unless it is from that source."""
+    every_folder = search.Search.folders
+
+    def is_shown(folder):
+        return folder.source == but_for or not glob.glob(f"{glob.escape(folder.path)}/{pattern}")
+
+    search.Search.folders = lambda self: filter(is_shown, every_folder(self))
 
 
 @pytest.fixture(params=["graph", "heuristic", "adv"])
 def absent_part(request, gpu):
-    """A folder `cudnn` lacks it. Each of these breaks plain ONNX Runtime in another way."""
-    libraries = gpu.run("tell({x.name: x.path for x in ortboot.resolve().libraries})")
+    """The part that a folder `cudnn` lacks. Each breaks plain ONNX Runtime in another way."""
+    libraries = gpu.run(lambda: {x.name: x.path for x in ortboot.resolve().libraries})
     name = f"libcudnn_{request.param}.so.9"
     (gpu.home / "cudnn").mkdir()
     for path in Path(libraries["libcudnn.so.9"]).parent.glob("libcudnn*"):
@@ -138,213 +193,302 @@ def absent_part(request, gpu):
 
 
 def test_only_cudnn_lacks_a_part(gpu, absent_part):
-    problem, used = gpu.run(f"""{hiding("libcudnn*", but_for="search_paths")}
-problem = attempt(ortboot.create_session, "model.onnx", search_paths="cudnn")
-tell([problem, [path for path in mapped() if "libcudnn" in path]])
-""")
+    def program():
+        hide_folders_with("libcudnn*", but_for="search_paths")
+        problem = attempt(ortboot.create_session, "model.onnx", search_paths="cudnn")
+        return problem, [path for path in mapped() if "libcudnn" in path]
+
+    problem, used = gpu.run(program)
     assert problem["code"] == "library-missing" and absent_part in problem["text"] and not used
 
 
 def test_whole_cudnn_takes_over_from_one_that_lacks_a_part(gpu, absent_part):
-    provider, plan = gpu.run(f"""{USE}
-provider = use(ortboot.create_session("model.onnx", search_paths="cudnn"))
-tell([provider, ortboot.preload(search_paths="cudnn")._asdict()])
-""")
-    assert (
-        provider == CUDA and [str(gpu.home / "cudnn"), f"lacks {absent_part}"] in plan["rejected"]
-    )
+    def program():
+        provider = use(ortboot.create_session("model.onnx", search_paths="cudnn"))
+        return provider, ortboot.preload(search_paths="cudnn")._asdict()
+
+    provider, plan = gpu.run(program)
+    assert provider == CUDA
+    assert [str(gpu.home / "cudnn"), f"lacks {absent_part}"] in plan["rejected"]
     assert "search_paths" not in {source for _, _, source in plan["libraries"]}
 
 
 @pytest.mark.parametrize("torch_first", [True, False])
 def test_torch_before_and_after(gpu, torch_first):
-    conv = "import torch; x = torch.ones(1, 1, 3, 3, device='cuda'); y = torch.conv2d(x, x).item()"
-    session = f"provider = use({SESSION})"
-    steps = [conv, session] if torch_first else [session, conv]
-    assert gpu.run("\n".join([USE, *steps, "tell([y, provider])"])) == [9, CUDA]
+    def convolve_with_torch():
+        import torch
+
+        x = torch.ones(1, 1, 3, 3, device="cuda")
+        return torch.conv2d(x, x).item()
+
+    def program():
+        if torch_first:
+            return convolve_with_torch(), use(create())
+        provider = use(create())
+        return convolve_with_torch(), provider
+
+    assert gpu.run(program) == [9, CUDA]
 
 
 def test_later_preload_dlls_is_harmless(gpu):
-    code = f"{SESSION}; import onnxruntime; onnxruntime.preload_dlls(); tell(use({SESSION}))"
-    assert gpu.run(USE + code) == CUDA
+    def program():
+        create()
+        import onnxruntime
+
+        onnxruntime.preload_dlls()
+        return use(create())
+
+    assert gpu.run(program) == CUDA
 
 
 def test_options_arrive(gpu):
-    echoed = gpu.run(f"""
-        options = dict(cuda_mem_limit="2GiB", cudnn_conv_algo_search="heuristic", use_tf32="no",
-                       arena_extend_strategy=1, do_copy_in_default_stream=True, prefer_nhwc=True)
-        session = ortboot.create_session("model.onnx", providers=[("{CUDA}", options), "cpu"])
-        tell(session.get_provider_options()["{CUDA}"])
-    """)
+    options = {
+        "cuda_mem_limit": "2GiB",
+        "cudnn_conv_algo_search": "heuristic",
+        "use_tf32": "no",
+        "arena_extend_strategy": 1,
+        "do_copy_in_default_stream": True,
+        "prefer_nhwc": True,
+    }
+
+    def program():
+        session = ortboot.create_session("model.onnx", providers=[(CUDA, options), "cpu"])
+        return session.get_provider_options()[CUDA]
+
+    echoed = gpu.run(program)
     assert (echoed["gpu_mem_limit"], echoed["use_tf32"]) == (str(2**31), "0")
     assert echoed["cudnn_conv_algo_search"] == "HEURISTIC"
 
 
 def test_users_stream_and_cuda_graph_do_not_reach_the_smoke_model(gpu):
-    assert (
-        gpu.run("""
+    def program():
         import torch
+
         stream = torch.cuda.Stream()
         options = {"user_compute_stream": stream.cuda_stream, "enable_cuda_graph": True}
         ortboot.create_session("model.onnx", provider_options={"has_user_compute_stream": 1})
-        tell(ortboot.create_session("model.onnx", provider_options=options).get_providers()[0])
-    """)
-        == CUDA
-    )
+        return ortboot.create_session("model.onnx", provider_options=options).get_providers()[0]
+
+    assert gpu.run(program) == CUDA
 
 
 def test_memory_limit_that_the_model_does_not_fit(gpu, resnet):
-    call = f"ortboot.create_session({resnet!r}, provider_options={{'gpu_mem_limit': '4MiB'}})"
-    assert gpu.error(call)["code"] == "out-of-memory"
+    def program():
+        ortboot.create_session(resnet, provider_options={"gpu_mem_limit": "4MiB"})
+
+    assert gpu.error(program)["code"] == "out-of-memory"
 
 
 def test_isolated(gpu):
-    assert (
-        gpu.run(f"{USE}\ntell(use(ortboot.create_session('model.onnx', validate='isolated')))")
-        == CUDA
-    )
+    assert gpu.run(lambda: use(ortboot.create_session("model.onnx", validate="isolated"))) == CUDA
 
 
 def test_run_moves_an_unmodified_program(gpu):
-    code = "import onnxruntime; tell(use(onnxruntime.InferenceSession('model.onnx')))"
-    assert told(gpu.cli("run", gpu.script(USE + code))) == CUDA
+    def app():
+        import onnxruntime
+
+        return use(onnxruntime.InferenceSession("model.onnx"))
+
+    assert told(gpu.cli("run", gpu.script(app))) == CUDA
 
 
 def test_tensorrt_that_is_not_installed(gpu):
-    call = "ortboot.create_session('model.onnx', tensorrt=True)"
-    problem = gpu.run(f"{hiding('libnvinfer*')}tell(attempt(lambda: {call}))")
+    def program():
+        hide_folders_with("libnvinfer*")
+        ortboot.create_session("model.onnx", tensorrt=True)
+
+    problem = gpu.error(program)
     assert problem["code"] == "library-missing" and "tensorrt" in problem["text"]
 
 
 def test_primers_run_and_no_background_job_fails(gpu):
-    assert gpu.run("""
-        from ortboot._process import state
+    def program():
         ortboot.warm_up()
-        process = state.current()
-        jobs = [process.background_load, *process.driver_jobs.jobs]
-        for job in jobs: job.wait()
-        tell({job.name.partition(".")[0]: str(job.error) for job in jobs})
-    """) == dict.fromkeys(
-        ["GPU 0", "libraries", "first use of libcublas", "first use of libcudnn"], "None"
-    )
+        tasks = [*gpu_state.tasks, *session_state.head_start_tasks]
+        for task in tasks:
+            task.wait()
+        return {task.name.partition(".")[0]: str(task.error) for task in tasks}
+
+    names = ["driver", "libraries", "first use of libcublas", "first use of libcudnn"]
+    assert gpu.run(program) == dict.fromkeys(names, "None")
 
 
 def test_nothing_that_ortboot_starts_captures_a_stream(gpu):
     """Waiting for the whole GPU, as each new session does, fails with 900 during a capture."""
-    statuses = gpu.run("""
-        import threading
-        from ortboot._process import state
-        driver = state.current().driver
+
+    def program():
         ortboot.warm_up()
-        worker = threading.Thread(target=ortboot.create_session, args=["model.onnx"])
+        worker = threading.Thread(target=create)
         worker.start()
-        while worker.is_alive() and not driver.has_context(0):
-            worker.join(0.001)
-        driver.call("cuCtxSetCurrent", driver.context(0))
+        # These calls return once the context exists, which is before any work can begin on it.
+        libcuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        assert libcuda.cuInit(0) == 0
+        assert libcuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+        assert libcuda.cuCtxSetCurrent(context) == 0
         statuses = set()
         while worker.is_alive():
-            statuses.add(driver.call("cuCtxSynchronize"))
-        tell([sorted(statuses), ortboot.is_available()])
-    """)
-    assert statuses == [[0], True]
+            statuses.add(libcuda.cuCtxSynchronize())
+        return sorted(statuses), ortboot.is_available()
+
+    assert gpu.run(program) == [[0], True]
 
 
 def test_exit_during_warm_up(gpu):
-    done = gpu.command(gpu.python, gpu.script("ortboot.warm_up()"))
+    done = gpu.command(gpu.python, gpu.script(warm_up))
     assert (done.returncode, done.stderr) == (0, "")
 
 
-STARTS = {
-    "plain": f"tell([use({SESSION})])",
-    "warm_up": f"ortboot.warm_up(); tell([use({SESSION})])",
-    "eight threads": f"""
-from concurrent.futures import ThreadPoolExecutor
-sessions = list(ThreadPoolExecutor(8).map(lambda _: {SESSION}, range(8)))
-tell(list(map(use, sessions)))
-""",
-    "eight threads that also run and drop their sessions": f"""
-from concurrent.futures import ThreadPoolExecutor
-def work(_): return [use({SESSION}) for _ in range(6)]
-tell(sum(ThreadPoolExecutor(8).map(work, range(8)), []))
-""",
-    "ONNX Runtime imported first": f"import onnxruntime; tell([use({SESSION})])",
-    "patch": """
-ortboot.patch()
-import onnxruntime
-tell([use(onnxruntime.InferenceSession("model.onnx"))])
-""",
-    "someone else's session beside ours": f"""
-ortboot.preload()
-import onnxruntime
-from concurrent.futures import ThreadPoolExecutor
-ours = ThreadPoolExecutor().submit(lambda: use({SESSION}))
-options = ortboot.providers(cudnn_conv_algo_search="heuristic")
-tell([use(onnxruntime.InferenceSession("model.onnx", providers=options)), ours.result()])
-""",
-    "someone else's session during warm_up": f"""
-ortboot.warm_up()
-import onnxruntime
-tell([use(onnxruntime.InferenceSession("model.onnx", providers=["{CUDA}"]))])
-""",
-}
+def plain():
+    return [use(create())]
 
 
-@pytest.mark.parametrize("way", STARTS)
-def test_fresh_start_ups(gpu, way):
+def after_warm_up():
+    ortboot.warm_up()
+    return [use(create())]
+
+
+def eight_threads():
+    sessions = list(ThreadPoolExecutor(8).map(lambda _: create(), range(8)))
+    return [use(session) for session in sessions]
+
+
+def eight_threads_that_also_run_and_drop_their_sessions():
+    def work(_):
+        return [use(create()) for _ in range(6)]
+
+    return [provider for each in ThreadPoolExecutor(8).map(work, range(8)) for provider in each]
+
+
+def onnxruntime_imported_first():
+    import onnxruntime  # noqa: F401
+
+    return [use(create())]
+
+
+def under_patch():
+    ortboot.patch()
+    import onnxruntime
+
+    return [use(onnxruntime.InferenceSession("model.onnx"))]
+
+
+def someone_elses_session_beside_ours():
+    ortboot.preload()
+    import onnxruntime
+
+    ours = ThreadPoolExecutor().submit(lambda: use(create()))
+    providers = ortboot.providers(cudnn_conv_algo_search="heuristic")
+    return [use(onnxruntime.InferenceSession("model.onnx", providers=providers)), ours.result()]
+
+
+def someone_elses_session_during_warm_up():
+    ortboot.warm_up()
+    import onnxruntime
+
+    return [use(onnxruntime.InferenceSession("model.onnx", providers=[CUDA]))]
+
+
+@pytest.mark.parametrize(
+    "start_up",
+    [
+        plain,
+        after_warm_up,
+        eight_threads,
+        eight_threads_that_also_run_and_drop_their_sessions,
+        onnxruntime_imported_first,
+        under_patch,
+        someone_elses_session_beside_ours,
+        someone_elses_session_during_warm_up,
+    ],
+)
+def test_fresh_start_ups(gpu, start_up):
     """ORTBOOT_TEST_STARTS repeats each, to hunt for races."""
-    script, count = gpu.script(USE + STARTS[way]), int(os.environ.get("ORTBOOT_TEST_STARTS", 1))
+    script, count = gpu.script(start_up), int(os.environ.get("ORTBOOT_TEST_STARTS", 1))
     results = ThreadPoolExecutor(4).map(lambda _: gpu.command(gpu.python, script), range(count))
     assert {provider for done in results for provider in told(done)} == {CUDA}
 
 
+def read_with_rapidocr(phrase, **arguments):
+    """Draw a phrase and read it back. Return the text, and the sessions that RapidOCR made."""
+    import numpy
+    from PIL import Image, ImageDraw, ImageFont
+    from rapidocr import RapidOCR
+
+    image = Image.new("RGB", (640, 160), "white")
+    ImageDraw.Draw(image).text((30, 50), phrase, "black", ImageFont.load_default(56))
+    engine = RapidOCR(**arguments)
+    text = " ".join(engine(numpy.array(image)).txts)
+    steps = (engine.text_det, engine.text_cls, engine.text_rec)
+    return text, [step.session.session for step in steps]
+
+
 def test_rapidocr_with_one_added_line(gpu):
     pytest.importorskip("rapidocr")
-    assert gpu.run(ocr.ADDED_LINE + ocr.PROGRAM) == [ocr.PHRASE, [CUDA] * 3]
+    phrase = ocr.PHRASE
+
+    def program():
+        ortboot.patch(override_cpu=True)
+        text, sessions = read_with_rapidocr(phrase)
+        return text, [session.get_providers()[0] for session in sessions]
+
+    assert gpu.run(program) == [phrase, [CUDA] * 3]
 
 
 # With its own switch on, RapidOCR asks for the exhaustive search.
 @pytest.mark.parametrize("params", [None, {"EngineConfig.onnxruntime.use_cuda": True}])
-@pytest.mark.parametrize("search", ["heuristic", "default"])
-def test_rapidocr_under_run_has_the_option_in_every_session(gpu, params, search):
+@pytest.mark.parametrize("algorithm", ["heuristic", "default"])
+def test_rapidocr_under_run_has_the_option_in_every_session(gpu, params, algorithm):
     pytest.importorskip("rapidocr")
-    program = ocr.PROGRAM.replace("RapidOCR()", f"RapidOCR(params={params})")
-    program += f"tell([text, [each.get_provider_options()[{CUDA!r}] for each in sessions]])"
-    option = f"cudnn_conv_algo_search={search}"
-    text, seen = told(gpu.cli("run", "--override-cpu", "--option", option, gpu.script(program)))
-    assert text == ocr.PHRASE
-    assert [options["cudnn_conv_algo_search"] for options in seen] == [search.upper()] * 3
+    phrase = ocr.PHRASE
+
+    def app():
+        text, sessions = read_with_rapidocr(phrase, params=params)
+        return text, [session.get_provider_options()[CUDA] for session in sessions]
+
+    option = f"cudnn_conv_algo_search={algorithm}"
+    text, seen = told(gpu.cli("run", "--override-cpu", "--option", option, gpu.script(app)))
+    assert text == phrase
+    assert [options["cudnn_conv_algo_search"] for options in seen] == [algorithm.upper()] * 3
 
 
 def uuid_by_nvidia_smi(gpu):
     return gpu.command("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader").stdout.split()[0]
 
 
-@pytest.mark.parametrize(
-    "name", ["'auto'", "UUID", "torch.device('cuda')", "torch.cuda.get_device_properties(0).uuid"]
-)
-def test_each_name_selects_the_gpu(gpu, name):
-    assert gpu.run(f"""{USE}
-UUID = {uuid_by_nvidia_smi(gpu)!r}
-{"import torch" if "torch" in name else ""}
-session = ortboot.create_session("model.onnx", {name})
-ortboot.require_gpu(session, 0), ortboot.require_gpu(session, UUID)
-tell([use(session), attempt(ortboot.create_session, "model.onnx", UUID[:-1] + "-")["code"]])
-""") == [CUDA, "bad-device-id"]
+@pytest.mark.parametrize("form", ["auto", "UUID", "torch's device", "torch's UUID"])
+def test_each_name_selects_the_gpu(gpu, form):
+    uuid = uuid_by_nvidia_smi(gpu)
+
+    def name_of_the_gpu():
+        if form == "auto":
+            return "auto"
+        if form == "UUID":
+            return uuid
+        import torch
+
+        if form == "torch's device":
+            return torch.device("cuda")
+        return torch.cuda.get_device_properties(0).uuid
+
+    def program():
+        session = ortboot.create_session("model.onnx", name_of_the_gpu())
+        ortboot.require_gpu(session, 0)
+        ortboot.require_gpu(session, uuid)
+        return use(session), attempt(ortboot.create_session, "model.onnx", uuid[:-1] + "-")["code"]
+
+    assert gpu.run(program) == [CUDA, "bad-device-id"]
 
 
 def test_names_are_settled_without_starting_cuda_and_the_doctor_gives_the_uuid(gpu):
     uuid = uuid_by_nvidia_smi(gpu)
+
+    def program():
+        ortboot.providers("auto")
+        ortboot.provider_options(uuid)
+        return in_a_fork(lambda: use(ortboot.create_session("model.onnx", "auto")))
+
     assert gpu.doctor("--device", uuid)["gpus"][0]["uuid"] == uuid
-    assert (
-        gpu.run(f"""{USE}
-ortboot.providers("auto"), ortboot.provider_options({uuid!r})
-if not os.fork():
-    tell(use(ortboot.create_session("model.onnx", "auto")))
-    os._exit(0)
-os.wait()
-""")
-        == CUDA
-    )
+    assert gpu.run(program) == CUDA
 
 
 def test_worker_recipe_under_torchrun(gpu):
@@ -356,81 +500,104 @@ def test_worker_recipe_under_torchrun(gpu):
 
 
 def test_free_memory_is_read_with_no_context(gpu):
-    """What "auto" compares where there are several GPUs."""
-    (free, total), has_a_context = gpu.run("""
-        from ortboot._cuda import liveness
-        from ortboot._process import state
-        driver = state.current().driver
-        driver.open(), driver.start()
-        tell([driver.memory(0), liveness._has_a_context(driver, 0)])
-    """)
+    """This is what "auto" compares where there are several GPUs."""
+
+    def program():
+        driver.open_library()
+        driver.start()
+        memory = driver.memory(0)
+        flags, is_active = ctypes.c_uint(), ctypes.c_int()
+        get_state = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState
+        assert get_state(0, ctypes.byref(flags), ctypes.byref(is_active)) == 0
+        return memory, is_active.value
+
+    (free, total), has_a_context = gpu.run(program)
     assert 0 < free <= total and not has_a_context
 
 
-ASSERT_ON_THE_DEVICE = """
-import time, torch
-torch.ones(4, device="cuda")[torch.tensor([9], device="cuda")]
-time.sleep(0.5)  # and nothing waits for the GPU, so that no call has reported it yet
-"""
-THEIR_SESSION = f"""ortboot.preload() and __import__("onnxruntime").InferenceSession(
-    "model.onnx", providers=["{CUDA}"])"""
+def their_session():
+    ortboot.preload()
+    import onnxruntime
+
+    return onnxruntime.InferenceSession("model.onnx", providers=[CUDA])
 
 
-@pytest.mark.parametrize("session", [SESSION, THEIR_SESSION], ids=["ours", "theirs"])
-def test_dead_context(gpu, session):
-    available, *problems, on_the_cpu = gpu.run(f"""{USE}
-session = {session}
-use(session), ortboot.require_gpu(session)
-assert ortboot.is_available()
-{ASSERT_ON_THE_DEVICE}
-tell([ortboot.is_available(), attempt(ortboot.require_gpu, session), attempt(lambda: {SESSION}),
-      use(ortboot.create_session("model.onnx", fallback="cpu"))])
-os._exit(0)  # ONNX Runtime cannot free a session on a dead context
-""")
-    assert (available, on_the_cpu) == (False, "CPUExecutionProvider")
+def fail_an_assertion_on_the_device():
+    import torch
+
+    torch.ones(4, device="cuda")[torch.tensor([9], device="cuda")]
+    time.sleep(0.5)  # Nothing waits for the GPU, so no call has reported the fault yet.
+
+
+@pytest.mark.parametrize("make_session", [create, their_session], ids=["ours", "theirs"])
+def test_dead_context(gpu, make_session):
+    def program():
+        session = make_session()
+        use(session)
+        ortboot.require_gpu(session)
+        assert ortboot.is_available()
+        fail_an_assertion_on_the_device()
+        answers = [
+            ortboot.is_available(),
+            attempt(ortboot.require_gpu, session),
+            attempt(create),
+            use(ortboot.create_session("model.onnx", fallback="cpu")),
+        ]
+        # ONNX Runtime cannot free a session on a dead context, so this function must not return.
+        Path("answers.json").write_text(json.dumps(answers))
+        os._exit(0)
+
+    gpu.run(program)
+    available, *problems, on_the_cpu = json.loads((gpu.home / "answers.json").read_text())
+    assert (available, on_the_cpu) == (False, CPU)
     for problem in problems:
         assert problem["code"] == "context-lost" and "CUDA failure 710" in problem["text"]
 
 
 def test_probe_beside_a_capture_and_running_work(gpu):
-    assert gpu.run(f"""{USE}
-import threading, torch
-session, x, graph = {SESSION}, torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):  # in the strictest mode, which binds every thread
-    y = x * 2
-    ortboot.require_gpu(session)
-    other = threading.Thread(target=ortboot.require_gpu, args=[session])
-    other.start(), other.join()
-    z = y + 1
-graph.replay()
-torch.cuda._sleep(10**10)  # cycles: some seconds
-ortboot.require_gpu(session)
-tell([torch.cuda.current_stream().query(), z.tolist()])
-""") == [False, [3] * 4], "the GPU is still busy, and the graph is whole"
+    def program():
+        import torch
+
+        session, x, graph = create(), torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):  # This is the strictest mode, which binds every thread.
+            y = x * 2
+            ortboot.require_gpu(session)
+            other = threading.Thread(target=ortboot.require_gpu, args=[session])
+            other.start()
+            other.join()
+            z = y + 1
+        graph.replay()
+        torch.cuda._sleep(10**10)  # That many cycles take some seconds.
+        ortboot.require_gpu(session)
+        return torch.cuda.current_stream().query(), z.tolist()
+
+    assert gpu.run(program) == [False, [3] * 4], "the GPU is still busy, and the graph is whole"
+
+
+def count_gpus_with_torch():
+    import torch
+
+    torch.cuda.device_count()  # This asks NVML, and so does not start CUDA.
 
 
 @pytest.mark.parametrize(
-    "parent, answer",
-    [("torch.ones(1, device='cuda')", False), ("torch.cuda.device_count()", True)],  # by NVML
+    "in_the_parent, answer", [(start_cuda_with_torch, False), (count_gpus_with_torch, True)]
 )
-def test_is_available_in_a_fork(gpu, parent, answer):
-    code = f"""
-import torch; {parent}
-if not os.fork():
-    tell([ortboot.is_available(), attempt(lambda: {SESSION}) is None])
-    os._exit(0)
-assert os.wait()[1] == 0
-"""
-    assert gpu.run(code) == [answer, answer]
+def test_is_available_in_a_fork(gpu, in_the_parent, answer):
+    def program():
+        in_the_parent()
+        return in_a_fork(lambda: [ortboot.is_available(), attempt(create) is None])
+
+    assert gpu.run(program) == [answer, answer]
 
 
 def test_forced_ptx(gpu):
-    assert gpu.error(SESSION, CUDA_FORCE_PTX_JIT=1)["fix"] == ["unset CUDA_FORCE_PTX_JIT"]
+    assert gpu.error(create, CUDA_FORCE_PTX_JIT=1)["fix"] == ["unset CUDA_FORCE_PTX_JIT"]
 
 
 def test_model_that_only_cuda_refuses(gpu):
-    (gpu.home / "model.onnx").write_bytes(models.in_training_mode().SerializeToString())
-    assert gpu.error(SESSION)["code"] == "session-failed"
+    models.save(models.in_training_mode(), gpu)
+    assert gpu.error(create)["code"] == "session-failed"
 
 
 @pytest.mark.parametrize(
@@ -438,27 +605,28 @@ def test_model_that_only_cuda_refuses(gpu):
     [("AS", 2 * 2**30, "ulimit -v"), ("AS", 10 * 2**30, "ulimit -v"), ("NOFILE", 20, "ulimit -n")],
 )
 def test_limit_of_the_process(gpu, limit, value, words):
-    code = f"""
-import resource
-resource.setrlimit(resource.RLIMIT_{limit}, ({value}, {value}))
-tell(attempt(lambda: {SESSION}))
-"""
-    problem = gpu.run(code)
+    def program():
+        import resource
+
+        resource.setrlimit(getattr(resource, f"RLIMIT_{limit}"), (value, value))
+        create()
+
+    problem = gpu.error(program)
     assert (problem["code"], problem["fix"]) == ("process-limit", []) and words in problem["text"]
 
 
 def test_ctrl_c_at_any_time(gpu):
-    script = gpu.script(f"""{USE}
-import signal, time
-create = ortboot.create_session
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-try:
-    signal.setitimer(signal.ITIMER_REAL, float(sys.argv[1]))
-    assert create("model.onnx", fallback="cpu").get_providers()[0] == "{CUDA}"
-    for _ in range(6000): time.sleep(0.01)  # pause() would miss a signal just before it
-except KeyboardInterrupt:
-    tell(use(create("model.onnx")))
-""")
-    delays = [0.01 + 0.07 * step for step in range(16)]
+    def program():
+        create_session = ortboot.create_session  # ortboot's own import is not interrupted.
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, float(sys.argv[1]))
+            assert create_session("model.onnx", fallback="cpu").get_providers()[0] == CUDA
+            for _ in range(6000):  # pause() would miss a signal that came just before it.
+                time.sleep(0.01)
+        except KeyboardInterrupt:
+            return use(create_session("model.onnx"))
+
+    script, delays = gpu.script(program), [0.01 + 0.07 * step for step in range(16)]
     results = ThreadPoolExecutor(4).map(lambda at: gpu.command(gpu.python, script, at), delays)
     assert set(map(told, results)) == {CUDA}

@@ -1,73 +1,98 @@
 """Streams, CUDA graphs and the advice on slow models, on a real GPU. Nothing here judges a time."""
 
+import gc
 import json
 import re
+import sys
 
 import pytest
 from support import machine, models
 
+import ortboot
+
 pytestmark = pytest.mark.gpu
-TENSORS_FROM_TORCH = """
-import numpy, torch
-x, y = torch.zeros(1, 64, device="cuda"), torch.zeros(1, 64, device="cuda")
-def wrong_results(session):
+
+
+def count_wrong_results(session, x, y):
+    """Run Abs from one of torch's tensors to another, while torch is still writing the first."""
+    import numpy
+    import torch
+
     binding, wrong = session.io_binding(), 0
     binding.bind_input("x", "cuda", 0, numpy.float32, (1, 64), x.data_ptr())
     binding.bind_output("y", "cuda", 0, numpy.float32, (1, 64), y.data_ptr())
     session.run_with_iobinding(binding)
     for value in range(1, 11):
-        torch.cuda._sleep(10**8)  # cycles, so that x is written long after the call below
+        torch.cuda._sleep(10**8)  # These are cycles, so x is written long after the call below.
         x.fill_(-value)
         session.run_with_iobinding(binding)
         wrong += y[0, 0].item() != value
     return wrong
-def on(stream):
+
+
+def session_on(stream):
     return ortboot.create_session("model.onnx", provider_options={"user_compute_stream": stream})
-"""
-MATCHES_A_PLAIN_SESSION = """
-import numpy
-plain, distances = ortboot.create_session({model!r}), []
-for seed in range(4):
-    feed = {{"x": numpy.random.default_rng(seed).random(plain.get_inputs()[0].shape, "float32")}}
-    [ours], [theirs] = run(feed), plain.run(None, feed)
-    distances.append(float(abs(ours - theirs).max() / abs(theirs).max()))
-tell(distances)
-"""
+
+
+def distances_from_a_plain_session(example, model):
+    """Run an example that defines `run` or `session`, and compare its results on four inputs."""
+    names = {"__name__": "__main__"}
+    exec(example, names)
+    import numpy
+
+    plain, distances = ortboot.create_session(model), []
+    for seed in range(4):
+        feed = {"x": numpy.random.default_rng(seed).random(plain.get_inputs()[0].shape, "float32")}
+        [ours] = names["run"](feed) if "run" in names else names["session"].run(None, feed)
+        [theirs] = plain.run(None, feed)
+        distances.append(float(abs(ours - theirs).max() / abs(theirs).max()))
+    return distances
+
+
+def largest_distance(gpu, example, model):
+    return max(gpu.run(lambda: distances_from_a_plain_session(example, model)))
 
 
 def test_torchs_streams_are_shared(gpu):
+    def program():
+        import torch
+
+        x, y = torch.zeros(1, 64, device="cuda"), torch.zeros(1, 64, device="cuda")
+        sessions = [
+            ortboot.create_session("model.onnx"),
+            session_on(0),
+            session_on(torch.cuda.current_stream()),
+        ]
+        counts = [count_wrong_results(session, x, y) for session in sessions]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [*counts, count_wrong_results(session_on(torch.cuda.current_stream()), x, y)]
+
     models.save(models.absolute(), gpu)
-    alone, *shared = gpu.run(f"""{TENSORS_FROM_TORCH}
-sessions = [ortboot.create_session("model.onnx"), on(0), on(torch.cuda.current_stream())]
-counts = list(map(wrong_results, sessions))
-with torch.cuda.stream(torch.cuda.Stream()):
-    tell([*counts, wrong_results(on(torch.cuda.current_stream()))])
-""")
+    alone, *shared = gpu.run(program)
     assert alone > 0 and shared == [0, 0, 0]
 
 
 def test_cupys_stream_outlives_its_name(gpu):
-    pytest.importorskip("cupy")
-    models.save(models.absolute(), gpu)
-    assert (
-        gpu.run("""
-        import cupy, gc, numpy
-        options = {"user_compute_stream": cupy.cuda.Stream(non_blocking=True)}
-        session = ortboot.create_session("model.onnx", provider_options=options)
-        del options; gc.collect()
+    def program():
+        import cupy
+        import numpy
+
+        session = session_on(cupy.cuda.Stream(non_blocking=True))
+        gc.collect()
         [y] = session.run(None, {"x": numpy.full((1, 64), -2, "float32")})
         del session
-        tell(y.sum().item())
-    """)
-        == 128
-    )
+        return y.sum().item()
+
+    pytest.importorskip("cupy")
+    models.save(models.absolute(), gpu)
+    assert gpu.run(program) == 128
 
 
 def test_cuda_graph_recipe(gpu):
     page = (machine.REPO / "docs" / "recipes.md").read_text(encoding="utf-8")
     [recipe] = re.findall(r"^# graph.py\n(.*?)^```", page, re.M | re.S)
-    model = models.save(models.pooling(opset=17), gpu)
-    assert max(gpu.run(recipe + MATCHES_A_PLAIN_SESSION.format(model=model))) < 1e-5
+    assert "\ndef run(" in recipe
+    assert largest_distance(gpu, recipe, models.save(models.pooling(opset=17), gpu)) < 1e-5
 
 
 def test_healthy_sessions_print_nothing(gpu, exported):
@@ -75,7 +100,12 @@ def test_healthy_sessions_print_nothing(gpu, exported):
         *map(exported, ("resnet50", "encoder")),
         models.save(models.with_shape_arithmetic(), gpu),
     ]
-    done = gpu.command(gpu.python, gpu.script(f"list(map(ortboot.create_session, {paths}))"))
+
+    def program():
+        list(map(ortboot.create_session, paths))
+        sys.exit()  # A result would be printed.
+
+    done = gpu.command(gpu.python, gpu.script(program))
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
@@ -91,7 +121,7 @@ def test_quantised_encoder(gpu, exported):
     path = exported("encoder-int8")
     costly = [each for each in gpu.doctor(path)["cpu_operators"] if each["costly"]]
     assert {each["cause"] for each in costly} == {"quantisation"}
-    done = gpu.command(gpu.python, gpu.script(f"ortboot.create_session({path!r})"))
+    done = gpu.command(gpu.python, gpu.script(lambda: bool(ortboot.create_session(path))))
     assert done.stderr.count("SlowModelWarning") == 1
 
 
@@ -108,6 +138,4 @@ def test_every_call_that_tune_prints_works(gpu):
     results = json.loads(gpu.cli("tune", free, "--shape=1,32,64,64", "--json").stdout)["results"]
     assert len(results) == 7 and all(result["ok"] for result in results), results
     for result in results:
-        plain_run = "def run(feed): return session.run(None, feed)\n"
-        code = plain_run + result["call"] + MATCHES_A_PLAIN_SESSION.format(model=model)
-        assert max(gpu.run(code)) < 0.01, result["name"]
+        assert largest_distance(gpu, result["call"], model) < 0.01, result["name"]
