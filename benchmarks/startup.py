@@ -32,6 +32,7 @@ ORDERS = {
     "`create_session` first": OURS,
     "imports NumPy first": f"import numpy; {OURS}",
     "imports onnxruntime first": f"import onnxruntime; {OURS}",
+    "`preload()` first": f"import ortboot; ortboot.preload(); {OURS}",
     "`patch()`, then a plain session": f"import ortboot; ortboot.patch()\n{UNAWARE}",
     "`is_available()` first": f"import ortboot; assert ortboot.is_available(); {OURS}",
 }
@@ -48,92 +49,29 @@ WAYS = {
 }
 SLOW_PEER = "`import torch`"  # gets a third of the rounds
 RESULT = "import numpy; session.run(None, {'x': numpy.ones(SHAPE, 'float32')})"
-FRAME = """\
-import time; start = time.perf_counter()
-{body}
-ms = (time.perf_counter() - start) * 1000
-import json, os, resource
-if "session" in dir(): assert session.get_providers()[0] == "CUDAExecutionProvider"
-status = dict(row.split(":", 1) for row in open("/proc/self/status"))
-peak, kept = (int(status[key].split()[0]) / 1024 for key in ("VmHWM", "VmRSS"))
-disk = resource.getrusage(resource.RUSAGE_SELF).ru_inblock / 2048
-files = sorted({{row.split(None, 5)[-1].strip() for row in open("/proc/self/maps") if "/" in row}})
-print(json.dumps(dict(ms=ms, peak=peak, kept=kept, disk=disk, files=files)), flush=True)
-{linger}
-os._exit(0)
-"""
-WIDTHS = """
-import json, time, numpy
-times = []
-for width in range(SHAPE[-1], SHAPE[-1] + 32 * 6, 32):
-    feed = {'x': numpy.ones((*SHAPE[:-1], width), 'float32')}
-    start = time.perf_counter()
-    session.run(None, feed)
-    times.append((time.perf_counter() - start) * 1000)
-print(json.dumps(times[1:]))
-"""
-LATER = """
-import json, time, numpy, ortboot
-first = ortboot.create_session(MODEL)
-import onnxruntime
-feed = {'x': numpy.ones(SHAPE, 'float32')}
-first.run(None, feed)
-makers = {
-    'ours': lambda: ortboot.create_session(MODEL),
-    'plain': lambda: onnxruntime.InferenceSession(MODEL, providers=['CUDAExecutionProvider']),
-}
-times = {f'{name} {step}': [] for name in makers for step in ('create', 'run')}
-def timed(key, call, *arguments):
-    start = time.perf_counter()
-    result = call(*arguments)
-    times[key].append((time.perf_counter() - start) * 1000)
-    return result
-for turn in range(ROUNDS * 5):
-    for name in sorted(makers, reverse=turn % 2):
-        timed(f'{name} create', makers[name])
-for turn in range(ROUNDS):
-    sessions = {name: makers[name]() for name in sorted(makers, reverse=turn % 2)}
-    for _ in range(50):
-        for name, session in sessions.items():
-            timed(f'{name} run', session.run, None, feed)
-print(json.dumps(times))
-"""
-PROBE = """
-import json, threading, time, numpy, ortboot
-session = ortboot.create_session(MODEL, provider_options={'cudnn_conv_algo_search': 'heuristic'})
-feed, times, done = {'x': numpy.ones(SHAPE, 'float32')}, {}, threading.Event()
-session.run(None, feed)
-def serve():
-    while not done.is_set(): session.run(None, feed)
-for threads in (0, 4):
-    for _ in range(threads): threading.Thread(target=serve).start()
-    times[threads] = []
-    for _ in range(ROUNDS * 500):
-        time.sleep(0.0005)
-        start = time.perf_counter()
-        ortboot.require_gpu(session)
-        times[threads].append((time.perf_counter() - start) * 1000)
-done.set()
-print(json.dumps(times))
-"""
 
 
-def start(code, path=()):
+def start(code, *arguments, path=()):
     entries = [*path, str(REPO), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(entries), "ORT_DISABLE_TELEMETRY": "1"}
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen([sys.executable, "-c", code], env=env, text=True, **pipes)
+    return subprocess.Popen([sys.executable, "-c", code, *arguments], env=env, text=True, **pipes)
+
+
+def program(name):
+    """Return the source of a file in programs/. Run with -c, its folder stays off `sys.path`."""
+    return (REPO / "benchmarks" / "programs" / f"{name}.py").read_text(encoding="utf-8")
 
 
 def finish(child):
     out, err = child.communicate()
     if child.returncode:
-        sys.exit(f"A timed process failed:\n{child.args[-1]}\n{out}{err}")
+        sys.exit("\n".join(["A timed process failed:", *child.args[2:], out + err]))
     return json.loads(out.splitlines()[-1])
 
 
 def timed(body, path=()):
-    return finish(start(FRAME.format(body=body, linger=""), path))
+    return finish(start(program("first_result"), body, "0", path=path))
 
 
 def watched(body):
@@ -143,7 +81,7 @@ def watched(body):
     pynvml.nvmlInit()
     gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
     idle, samples = pynvml.nvmlDeviceGetMemoryInfo(gpu).used, []
-    child = start(FRAME.format(body=body, linger="time.sleep(0.3)"))
+    child = start(program("first_result"), body, "0.3")
     while not select.select([child.stdout], [], [], 0.002)[0]:
         samples.append((pynvml.nvmlDeviceGetMemoryInfo(gpu).used - idle) / 2**20)
     kept = (pynvml.nvmlDeviceGetMemoryInfo(gpu).used - idle) / 2**20
@@ -201,7 +139,7 @@ def widths(folder, rounds):
     ways = {BASELINE: BY_PRELOAD_DLLS, "`create_session`": OURS}
     runs = {way: [] for way in ways}
     for _, way in in_turns(ways, rounds):
-        runs[way] += finish(start(f"{given}\n{ways[way]}{WIDTHS}"))
+        runs[way] += finish(start(program("widths"), f"{given}\n{ways[way]}"))
     base = median(runs[BASELINE])
     rows = [[way, spread(ms), f"{median(ms) / base:.2f}"] for way, ms in runs.items()]
     table("ResNet-50, each new input width", ["Way", "ms", "Ratio"], rows)
@@ -238,8 +176,8 @@ def first_result(models, rounds, evicted):
 def later(models, rounds):
     rows = []
     for name, model in models.items():
-        given = f"MODEL, SHAPE, ROUNDS = {model!r}, {workloads.SHAPES[name]}, {rounds}"
-        ms = finish(start(given + LATER))
+        given = json.dumps([model, workloads.SHAPES[name], rounds])
+        ms = finish(start(program("later"), given))
         extra = median(map(operator.sub, ms["ours create"], ms["plain create"]))
         ratio = median(map(operator.truediv, ms["ours run"], ms["plain run"]))
         run = median(ms["plain run"])
@@ -253,8 +191,8 @@ def later(models, rounds):
 def probe(models, rounds):
     rows = []
     for name, model in models.items():
-        given = f"MODEL, SHAPE, ROUNDS = {model!r}, {workloads.SHAPES[name]}, {rounds}"
-        for threads, ms in finish(start(given + PROBE)).items():
+        given = json.dumps([model, workloads.SHAPES[name], rounds])
+        for threads, ms in finish(start(program("probe"), given)).items():
             figures = (median(ms), quantiles(ms, n=100)[-1], max(ms))
             rows.append([name, threads, *(f"{figure:.2f}" for figure in figures)])
     header = ["Model", "Threads in `run()`", "Median, ms", "99th percentile", "Most"]
@@ -325,7 +263,7 @@ def main():
 def export(name, folder):
     """In a child, because files that this process has mapped cannot be evicted."""
     code = f"import json, workloads; print(json.dumps(workloads.export({name!r}, {str(folder)!r})))"
-    return finish(start(code, [str(REPO / "benchmarks")]))
+    return finish(start(code, path=[str(REPO / "benchmarks")]))
 
 
 if __name__ == "__main__":
