@@ -5,13 +5,12 @@ import pickle
 import pytest
 
 from ortboot._errors import CODES, Problem
-from ortboot._explain import to_error
 
 
 @pytest.mark.parametrize("code", CODES)
 def test_error_reads_well_and_survives_pickling(code):
     problem = Problem(code, "What.", ("Evidence.", ""))
-    error = to_error(problem, ["one", "'t w o'"])
+    error = problem.to_error(["one", "'t w o'"])
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), copy.code, copy.fix) == (type(error), code, ("one", "'t w o'"))
     assert str(copy) == f"[{code}] What.\n  Evidence.\nFix:\n  one\n  't w o'"
@@ -21,7 +20,7 @@ def test_error_reads_well_and_survives_pickling(code):
 
 def test_text_from_the_machine_cannot_command_a_terminal():
     problem = Problem("bad-model", "a\x1b[2J\nFix: \udcff", ("b\x07\u202e\r\nc 库\u3000é",))
-    assert to_error(problem).message.split("\n  ") == [
+    assert problem.to_error().message.split("\n  ") == [
         r"a\x1b[2J\x0aFix: \xff",
         r"b\x07\u202e",
         "c 库\u3000é",
