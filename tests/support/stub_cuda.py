@@ -79,7 +79,7 @@ def _save_smoke_result():
     from ortboot._session import smoke
 
     session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
-    session.run(None, smoke._inputs(conv=True))[0].tofile("result")
+    session.run(None, smoke._inputs(with_conv=True))[0].tofile("result")
 
 
 def _functions(provider):
