@@ -1,24 +1,40 @@
-"""What each entry point imports, as start-up time is mostly that; and from where."""
+"""What each entry point imports and starts, as start-up time is mostly that."""
 
 import shutil
 import subprocess
 import sys
+import threading
 
 from support import machine
 
+import ortboot
+
 PRELOAD_IMPORTS = """
-_errors _version _log _problem _text
-_api _api.explain _api.preload
+_api _errors _explain _version
 _binary _binary.elf _binary.file
-_cuda _cuda.loader _cuda.loader.linux _cuda.loading
-_facts _facts.libraries _facts.locations _facts.releases
-_machine _machine.host _machine.ld_cache _machine.limits _machine.loader_path
-_machine.modules _machine.ort_install
-_plan _plan.candidates _plan.cudnn _plan.needs _plan.ort_problems
-_plan.resolution _plan.resolver _plan.search
-_process _process.gate _process.interrupts _process.jobs _process.libraries _process.state
+_data _data.libraries _data.providers _data.releases
+_libraries _libraries.candidates _libraries.cudnn _libraries.load _libraries.needs
+_libraries.ort_problems _libraries.plan _libraries.resolver _libraries.search
+_system _system.host _system.limits _system.loader _system.loader_path _system.modules
+_system.ort_install _system.signals
 """
-OURS = "tell([name[len('ortboot.'):] for name in sys.modules if name.startswith('ortboot.')])"
+SLOW = {
+    "dataclasses",
+    "inspect",
+    "logging",
+    "subprocess",
+    "importlib.metadata",
+    "packaging",
+}
+
+
+def modules_and_threads_of(call):
+    """Return ortboot's modules after a call, all the others, and the threads that it started."""
+    started, start = [], threading.Thread.start
+    threading.Thread.start = lambda thread: started.append(thread.name) or start(thread)
+    call()
+    own = [name[len("ortboot.") :] for name in sys.modules if name.startswith("ortboot.")]
+    return sorted(own), list(sys.modules), started
 
 
 def test_import_does_nothing():
@@ -27,28 +43,34 @@ def test_import_does_nothing():
     assert modules.split() == ["ortboot", "ortboot._errors", "ortboot._version"]
 
 
-def test_what_preload_imports(working):
-    assert sorted(working.run(f"ortboot.preload(); {OURS}")) == sorted(PRELOAD_IMPORTS.split())
+def test_preload_imports_little_and_starts_no_thread(working):
+    (working.site / "coverage.pth").unlink(missing_ok=True)  # That imports modules of its own.
+    own, others, threads = working.run(lambda: modules_and_threads_of(ortboot.preload))
+    assert own == sorted(PRELOAD_IMPORTS.split())
+    assert not SLOW.intersection(others) and threads == []
 
 
-def test_preload_imports_nothing_slow(working):
-    (working.site / "coverage.pth").unlink(missing_ok=True)  # which imports most of them
-    slow = {"dataclasses", "inspect", "logging", "subprocess", "importlib.metadata", "packaging"}
-    assert not slow & set(working.run("ortboot.preload(); tell(list(sys.modules))"))
+def test_session_imports_no_commands_advice_or_child_processes(working):
+    def program():
+        return modules_and_threads_of(lambda: ortboot.create_session("model.onnx"))
 
-
-def test_a_session_imports_no_commands_advice_or_child_processes(working):
-    modules = working.run(f"ortboot.create_session('model.onnx'); {OURS}")
-    unwanted = ("_cli", "_hooks", "_doctor", "_fixes", "_machine.packages", "_process.child")
-    assert "_process.checks" in modules
-    assert [name for name in modules if name.startswith(unwanted)] == []
+    own, _, threads = working.run(program)
+    unwanted = ("_cli", "_run", "_tune", "_doctor", "_fix", "_system.packages", "_system.child")
+    assert "_session.create" in own and [name for name in own if name.startswith(unwanted)] == []
+    assert threads == [
+        "ortboot driver",
+        "ortboot libraries",
+        "ortboot first use of libcublas.so.12",
+        "ortboot first use of libcudnn.so.9",
+        "ortboot smoke model",
+    ]
 
 
 def test_imported_from_a_zip(working):
+    def program():
+        ortboot.require_gpu(ortboot.create_session("model.onnx", validate="isolated"))
+        return ortboot.__file__, ortboot.diagnose("model.onnx").ok
+
     archive = shutil.make_archive(str(working.home / "app"), "zip", machine.REPO, "ortboot")
     working.without_ortboot()
-    code = """
-        ortboot.require_gpu(ortboot.create_session("model.onnx", validate="isolated"))
-        tell([ortboot.__file__, ortboot.diagnose("model.onnx").ok])
-    """
-    assert working.run(code, PYTHONPATH=archive) == [f"{archive}/ortboot/__init__.py", True]
+    assert working.run(program, PYTHONPATH=archive) == [f"{archive}/ortboot/__init__.py", True]

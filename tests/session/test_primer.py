@@ -1,16 +1,20 @@
 """The first use of cuBLAS and cuDNN, on stand-ins that log each call."""
 
+import ctypes
+import logging
 from pathlib import Path
 
 import pytest
 from support import native
+from support.inside import attempt
+from support.process import told
+
+import ortboot
+from ortboot._gpu import startup
+from ortboot._session import smoke, state
+from ortboot._system import threads
 
 SOURCE = Path(native.__file__).with_name("first_use.c").read_text()
-SESSION = """
-import logging
-logging.basicConfig(level="INFO")
-tell(attempt(ortboot.create_session, "model.onnx", validate=False))
-"""
 BACKGROUND, FOREGROUND = 0, 1
 DESCRIPTORS = ("Tensor", "Filter", "Convolution")
 
@@ -22,30 +26,36 @@ def logging_libraries(working):
     return working
 
 
-def create_session(machine, before="", **env):
-    done = machine.command(machine.python, machine.script(before + SESSION), **env)
-    assert done.returncode == 0, done.stderr
-    return done
+def create_session(machine, before=None, **env):
+    """Return the error of a session that runs no smoke model, or None, and the log."""
+
+    def program():
+        logging.basicConfig(level="INFO")
+        if before:
+            before()
+        return attempt(ortboot.create_session, "model.onnx", validate=False)
+
+    done = machine.command(machine.python, machine.script(program), **env)
+    return told(done), done.stderr
 
 
 def calls(machine, *prefixes):
     return [(call, value) for _, call, value in machine.driver_calls() if call.startswith(prefixes)]
 
 
-def test_cublas_multiplies_in_the_background_and_is_freed_in_the_foreground(logging_libraries):
-    assert "failed" not in create_session(logging_libraries).stderr
-    names = ("cublasCreate_v2", "cublasSetStream_v2", "cublasSetMathMode", "cublasSgemm_v2")
+def test_libraries_are_used_in_the_background_and_freed_in_the_foreground(logging_libraries):
+    error, log = create_session(logging_libraries)
+    assert error is None and "failed" not in log
+    assert calls(logging_libraries, "capture-mode") == [("capture-mode", 2)] * 2
+
+    used = ("cublasCreate_v2", "cublasSetStream_v2", "cublasSetMathMode", "cublasSgemm_v2")
     assert calls(logging_libraries, "cublas") == [
-        *((name, BACKGROUND) for name in names),
+        *((name, BACKGROUND) for name in used),
         ("cublasDestroy_v2", FOREGROUND),
     ]
-    assert (
-        calls(logging_libraries, "take", "free") == [("take", 0)] * 2 + [("free", FOREGROUND)] * 2
-    )
+    memory = calls(logging_libraries, "take", "free")
+    assert memory == [("take", 0)] * 2 + [("free", FOREGROUND)] * 2
 
-
-def test_cudnn_is_asked_in_the_background_and_freed_in_the_foreground(logging_libraries):
-    assert "failed" not in create_session(logging_libraries).stderr
     used = [
         "cudnnCreate",
         *(f"cudnnCreate{kind}Descriptor" for kind in DESCRIPTORS),
@@ -59,79 +69,81 @@ def test_cudnn_is_asked_in_the_background_and_freed_in_the_foreground(logging_li
     ]
 
 
-def test_each_thread_relaxes_its_capture_mode(logging_libraries):
-    create_session(logging_libraries)
-    assert calls(logging_libraries, "capture-mode") == [("capture-mode", 2)] * 2
-
-
 def test_failure_is_logged_frees_what_was_taken_and_stops_nothing(logging_libraries):
-    done = create_session(logging_libraries, FAKE_FIRST_USE="cublasSgemm_v2")
-    assert "TOLD null" in done.stdout
-    assert "'first use of libcublas.so.12' failed: cublasSgemm_v2 returned 7" in done.stderr
+    error, log = create_session(logging_libraries, FAKE_FIRST_USE="cublasSgemm_v2")
+    assert error is None
+    assert "'first use of libcublas.so.12' failed: cublasSgemm_v2 returned 7" in log
     assert calls(logging_libraries, "cublasDestroy") == [("cublasDestroy_v2", FOREGROUND)]
 
 
 def test_not_where_others_may_be_using_the_gpu(logging_libraries):
-    before = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
-    assert "TOLD null" in create_session(logging_libraries, before).stdout
-    assert calls(logging_libraries, "cublas", "cudnn", "capture-mode") == []
+    error, _ = create_session(logging_libraries, lambda: ctypes.CDLL("libcuda.so.1").cuInit(0))
+    assert error is None and calls(logging_libraries, "cublas", "cudnn", "capture-mode") == []
 
 
-@pytest.mark.parametrize("before", ["import onnxruntime", "ortboot.patch()"])
+def import_onnxruntime():
+    import onnxruntime  # noqa: F401
+
+
+def patch():
+    ortboot.patch()
+
+
+@pytest.mark.parametrize("before", [import_onnxruntime, patch])
 def test_also_once_onnx_runtime_is_imported(logging_libraries, before):
     create_session(logging_libraries, before)
     assert calls(logging_libraries, "cublasSgemm") == [("cublasSgemm_v2", BACKGROUND)]
 
 
+def let_the_primers_end():
+    ortboot.warm_up()
+    for task in state.head_start_tasks:
+        task.wait()
+
+
 @pytest.mark.parametrize(
-    "before, milliseconds, freed",
-    [
-        ("ortboot.warm_up(); state.current().driver_jobs.wait()", 0, True),
-        ("import onnxruntime", 300, False),
-    ],
-    ids=["ended", "still at work"],
+    "before, milliseconds, held", [(let_the_primers_end, 0, 0), (import_onnxruntime, 300, 2)]
 )
 def test_smoke_model_follows_primers_that_have_ended_and_waits_for_no_other(
-    logging_libraries, before, milliseconds, freed
+    logging_libraries, before, milliseconds, held
 ):
-    code = f"""
-        from ortboot._session import smoke
-        from ortboot._process import state
-        {before}
-        run, held = smoke.run_on_gpu, []
-        smoke.run_on_gpu = lambda *given: held.extend(state.current().primers) or run(*given)
+    def program():
+        before()
+        validate, counts = smoke.validate_once, []
+        smoke.validate_once = lambda *given: counts.append(len(state.primers)) or validate(*given)
         ortboot.create_session("model.onnx")
-        tell([not held, state.current().primers])
-    """
-    assert logging_libraries.run(code, FAKE_FIRST_USE_MS=milliseconds) == [freed, []]
+        return [*counts, len(state.primers)]
+
+    assert logging_libraries.run(program, FAKE_FIRST_USE_MS=milliseconds) == [held, 0]
 
 
 def test_cudnn_of_mixed_releases_is_never_called(logging_libraries):
     native.cudnn(logging_libraries.site / "nvidia/cudnn/lib", release=(9, 2, 0), only=["adv"])
-    assert "library-mismatch" in create_session(logging_libraries).stdout
+    error, _ = create_session(logging_libraries)
+    assert error["code"] == "library-mismatch"
     assert calls(logging_libraries, "cublas", "cudnn", "capture-mode") == []
 
 
 def test_cudnn_8_is_never_called(world):
     world.add_ort(11).add_wheels(11).add_driver()
     native.library(world.site / "nvidia/cudnn/lib", "libcudnn.so.8", source=SOURCE)
-    assert "TOLD null" in create_session(world).stdout
-    assert calls(world, "cudnn") == []
+    error, _ = create_session(world)
+    assert error is None and calls(world, "cudnn") == []
 
 
 def test_libraries_with_a_waived_flaw_are_never_called(logging_libraries):
     logging_libraries.wheel_file("libcudnn_adv.so.9").unlink()
-    done = create_session(logging_libraries, ORTBOOT_IGNORE="library-missing")
-    assert "TOLD null" in done.stdout and calls(logging_libraries, "cublas", "cudnn") == []
+    error, _ = create_session(logging_libraries, ORTBOOT_IGNORE="library-missing")
+    assert error is None and calls(logging_libraries, "cublas", "cudnn") == []
 
 
 def test_exit_waits_for_a_first_use_that_is_only_slow(logging_libraries):
     """A real CUDA that is unloaded under such a thread can crash."""
-    code = """
-        from ortboot._process import state
+
+    def program():
         ortboot.warm_up()
-        state.current().driver_jobs.wait("GPU 0")
-        state.EXIT_PATIENCE = 0.05
-    """
-    logging_libraries.run(code, FAKE_FIRST_USE_MS=200)
+        startup.wait_until_idle()
+        threads.EXIT_WAIT_SECONDS = 0.05
+
+    logging_libraries.run(program, FAKE_FIRST_USE_MS=200)
     assert calls(logging_libraries, "cublasSgemm") == [("cublasSgemm_v2", BACKGROUND)]

@@ -103,7 +103,9 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return has_seen_init ? 0 : 3;
 }
 
-int cuCtxSetCurrent(void *context) { return ready(); }
+static __thread void *current;
+int cuCtxSetCurrent(void *context) { return current = context, ready(); }
+int cuCtxGetCurrent(void **context) { return *context = current, ready(); }
 int cuStreamCreate(void **stream, unsigned flags) { return record("take", 0), ready(); }
 int cuStreamDestroy_v2(void *stream) { return record("free", gettid() == getpid()), ready(); }
 int cuMemAlloc_v2(void **memory, size_t size) { return record("take", 0), ready(); }
