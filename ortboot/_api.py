@@ -274,7 +274,7 @@ def is_available(device_id: Device = 0) -> bool:
         with defer_signals():
             from ortboot._session import isolated
         isolated.require_available(_number_of(device_id))
-    except (Failure, OSError, MemoryError) as error:
+    except Exception as error:
         if not isinstance(error, Failure) and not limits.from_exception(error):
             raise
         if isinstance(error, Failure) and error.problem.code == "bad-option":

@@ -39,6 +39,8 @@ def from_exception(exception: BaseException | None) -> Problem | None:
     """Return the problem for an exception that shows a lack of memory or descriptors, or None."""
     if isinstance(exception, MemoryError):
         return out_of_memory()
+    if isinstance(exception, ImportError):  # An extension module could not be loaded.
+        return from_message(str(exception), exception.path or "")
     if not isinstance(exception, OSError):
         return None
     if exception.errno in (errno.EMFILE, errno.ENFILE):

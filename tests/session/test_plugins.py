@@ -108,14 +108,13 @@ def test_its_own_options_arrive_and_the_echo_of_others_is_not_believed(with_cuda
         own = {"arena.max_mem": 2**30, "enable_gemm_auto_tune": True}
         options = {"gpu_mem_limit": "1G", "use_tf32": False, **own}
         with warnings.catch_warnings(record=True) as caught:
-            session = ortboot.create_session("model.onnx", provider_options=options)
-        print(session.get_provider_options(), file=__import__("sys").stderr)
-        entry = session.get_session_options().get_session_config_entry
-        return [str(each.message) for each in caught], [entry(f"ep.cuda.{name}") for name in own]
+            ortboot.create_session("model.onnx", provider_options=options)
+        return [str(each.message) for each in caught]
 
-    [warning], entries = with_cuda.run(program)
+    [warning] = with_cuda.run(program)
     assert "not known to read gpu_mem_limit, and" in warning
-    assert entries == [str(2**30), "1"]
+    read = {key: value for _, key, value in with_cuda.driver_calls() if key.startswith("ep.")}
+    assert read == {"ep.cuda.arena.max_mem": 2**30, "ep.cuda.enable_gemm_auto_tune": 1}
 
 
 def test_its_own_options_are_refused_for_the_provider_of_onnxruntime_gpu(working):

@@ -148,6 +148,15 @@ static OrtStatus *list_devices(OrtEpFactory *self, const OrtHardwareDevice *cons
     return NULL;
 }
 
+/* Log an option, if it has arrived under the name that the real plugin reads. */
+static void log_option(FILE *log, const OrtSessionOptions *options, const char *key) {
+    char value[32];
+    size_t size = sizeof value;
+    OrtStatus *absent = api->GetSessionConfigEntry(options, key, value, &size);
+    if (absent) api->ReleaseStatus(absent);
+    else fprintf(log, "%d %s %s\n", getpid(), key, value);
+}
+
 static OrtStatus *create_provider(OrtEpFactory *self, const OrtHardwareDevice *const *hardware,
                                   const OrtKeyValuePairs *const *metadata, size_t count,
                                   const OrtSessionOptions *options, const OrtLogger *logger,
@@ -155,6 +164,8 @@ static OrtStatus *create_provider(OrtEpFactory *self, const OrtHardwareDevice *c
     FILE *log = getenv("FAKE_LOG") ? fopen(getenv("FAKE_LOG"), "a") : NULL;
     if (log) {
         fprintf(log, "%d plugin %s\n", getpid(), api->GetKeyValue(metadata[0], "device_id"));
+        log_option(log, options, "ep.cuda.arena.max_mem");
+        log_option(log, options, "ep.cuda.enable_gemm_auto_tune");
         fclose(log);
     }
     *provider = malloc(sizeof **provider);
