@@ -1,3 +1,5 @@
+"""Make `python -m ortboot` the same as the command `ortboot`."""
+
 import sys
 
 from ortboot._cli import main

@@ -54,7 +54,6 @@ FLAGS = {
 VARIABLES = {
     *("ORTBOOT_PATH", "ORTBOOT_IGNORE", "ORTBOOT_TIMEOUT"),
     *("ORTBOOT_RUN", "ORTBOOT_BUNDLE_TENSORRT"),
-    *("ORTBOOT_RUN_ARGUMENTS", "ORTBOOT_RUN_PREFIX"),
 }
 # Each value is replaced by its type, and each list by its first item.
 JSON = {

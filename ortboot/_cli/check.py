@@ -1,31 +1,35 @@
-"""`ortboot check`."""
+"""`ortboot check` judges the installed files, and loads nothing."""
 
 from __future__ import annotations
 
 import argparse
-import json
 
-from ortboot._cli import common, target
+from ortboot._cli import common
 from ortboot._explain import ExplainFailures
 
 HELP = "judge the installed files, for this machine or another; needs no GPU"
 
 
-def set_up(parser: argparse.ArgumentParser) -> None:
-    target.add_flags(parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add this command's arguments to its parser."""
+    common.add_target_flags(parser)
+    common.add_json_flag(parser)
     parser.set_defaults(command=main)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ortboot._fix import data, text, verdict  # slow, and `ortboot run` should be quick
+    """Print the problems of the installation, and fail if there are any."""
+    from ortboot._fix import data, text
+    from ortboot._fix.verdict import from_files
 
     with ExplainFailures():
-        found = verdict.from_files(target.question(arguments))
-    ok = not found.problems
+        verdict = from_files(common.read_target_flags(arguments))
+    passes = not verdict.problems
+
     if arguments.json:
-        print(json.dumps(data.of_verdict(found, ok), indent=2), flush=True)
+        common.print_json(data.of_verdict(verdict, passes))
     else:
-        conclusion = "passes" if ok else "would not run on the GPU"
-        print(text.findings(found, with_commands=True))
+        conclusion = "passes" if passes else "would not run on the GPU"
+        print(text.findings(verdict, with_commands=True))
         print(f"\nThe installation {conclusion}.", flush=True)
-    return common.SUCCESS if ok else common.PROBLEM
+    return common.SUCCESS if passes else common.FAILURE

@@ -1,69 +1,76 @@
-"""`ortboot doctor`."""
+"""`ortboot doctor` tries the GPU in a child process, and reports every problem."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
-import json
 import os
 import sys
 from typing import TextIO
 
 from ortboot._cli import common
-from ortboot._doctor import text
 
 HELP = "check the GPU, and print what to do if it fails"
-FIRST_SIGNS_OF_LIFE, THEN_EVERY = (3, 10), 30  # seconds
+
+FIRST_PROGRESS_SECONDS = (3, 10)
+PROGRESS_INTERVAL_SECONDS = 30
 
 
-def set_up(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add this command's arguments to its parser."""
     parser.add_argument("model", nargs="?", help="also show where its nodes run, and why")
-    parser.add_argument(
-        "--device", type=common.device, default=0, help=f"the GPU: N, {common.OTHER_NAMES}"
-    )
-    parser.add_argument("--json", action="store_true", help="print only JSON")
-    demands = parser.add_mutually_exclusive_group()
-    demands.add_argument("--fallback", choices=["cpu"], help="succeed if at least the CPU works")
-    demands.add_argument(
+    common.add_device_flag(parser)
+    common.add_json_flag(parser)
+    strictness = parser.add_mutually_exclusive_group()
+    strictness.add_argument("--fallback", choices=["cpu"], help="succeed if at least the CPU works")
+    strictness.add_argument(
         "--strict", action="store_true", help="fail if a costly node of the model is on the CPU"
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="show where it looked")
-    parser.set_defaults(command=main, fail=parser.error)
+    parser.set_defaults(command=main, usage_error=parser.error)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from ortboot._doctor import diagnosis  # slow, and `ortboot run` should be quick
+    """Print the report, and fail unless the GPU works or, with `--fallback`, the CPU does."""
+    from ortboot._doctor import diagnosis, text
 
     if arguments.strict and arguments.model is None:
-        arguments.fail("--strict needs a model")
-    asked = diagnosis.parse_question(arguments.model, arguments.device)
+        arguments.usage_error("--strict needs a model")
+    question = diagnosis.parse_question(arguments.model, arguments.device)
     try_cpu = arguments.fallback == "cpu"
-    findings = diagnosis.investigate(asked, try_cpu=try_cpu, on_wait=_SignsOfLife().tick)
-    report = diagnosis.report_of(asked, findings)
+    findings = diagnosis.investigate(question, try_cpu=try_cpu, on_wait=_Progress().update)
+    report = diagnosis.report_of(question, findings)
+
     if arguments.json:
-        print(json.dumps(report.to_dict(), indent=2), flush=True)
+        common.print_json(report.to_dict())
     else:
-        print(text.render(report, arguments.verbose, _takes_colour(sys.stdout)), flush=True)
+        print(text.render(report, arguments.verbose, _supports_colour(sys.stdout)), flush=True)
     if arguments.strict and report.costly_operators:
-        return common.PROBLEM
-    return common.SUCCESS if report.ok or findings.works_on_the_cpu else common.PROBLEM
+        return common.FAILURE
+    return common.SUCCESS if report.ok or findings.works_on_the_cpu else common.FAILURE
 
 
-class _SignsOfLife:
+class _Progress:
+    """Tells the user now and then that a slow check is still running."""
+
     def __init__(self) -> None:
-        self._times = itertools.chain(FIRST_SIGNS_OF_LIFE, itertools.count(THEN_EVERY, THEN_EVERY))
-        self._due = next(self._times)
+        later = itertools.count(PROGRESS_INTERVAL_SECONDS, PROGRESS_INTERVAL_SECONDS)
+        self._schedule = itertools.chain(FIRST_PROGRESS_SECONDS, later)
+        self._due = next(self._schedule)
 
-    def tick(self, waited: float) -> None:
-        if waited >= self._due:
-            print(f"ortboot: still checking, after {waited:.0f} s", file=sys.stderr, flush=True)
-            self._due = next(self._times)
+    def update(self, seconds_waited: float) -> None:
+        """Print a line if the next one is due."""
+        if seconds_waited >= self._due:
+            common.print_message(f"still checking, after {seconds_waited:.0f} s")
+            self._due = next(self._schedule)
 
 
-def _takes_colour(stream: TextIO) -> bool:
+def _supports_colour(stream: TextIO) -> bool:
+    """Return whether a stream is a terminal that can show colour, and the user allows it."""
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return False
+    # The old console of Windows sets none of these, and would show the escape codes as text.
     names_a_terminal = any(name in os.environ for name in ("WT_SESSION", "TERM", "TERM_PROGRAM"))
     if os.name == "nt" and not names_a_terminal:
-        return False  # the old console, which shows the escapes
+        return False
     return stream.isatty()

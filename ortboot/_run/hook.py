@@ -1,9 +1,4 @@
-"""Preloading and patching in a program that knows nothing of ortboot.
-
-`ortboot run` puts the folder `site` on PYTHONPATH. Its `sitecustomize` then reaches the program
-and its Python workers, and calls `activate`. For a Python that has lost or ignores that variable,
-an installed ortboot.pth puts the folder back.
-"""
+"""Preloading and patching in a program that knows nothing of ortboot."""
 
 from __future__ import annotations
 
@@ -18,14 +13,11 @@ from ortboot._explain import ExplainFailures
 from ortboot._libraries import load
 from ortboot._libraries.plan import LibraryRequest
 
-# Each Python reads these with its own release of ortboot, so their forms must not change.
-VARIABLE = "ORTBOOT_RUN"  # "<device or nothing>,<1 to override the CPU or nothing>"
-MORE_ARGUMENTS = "ORTBOOT_RUN_ARGUMENTS"  # JSON, with provider_options and fallback
-PREFIX = "ORTBOOT_RUN_PREFIX"  # of the environment whose programs are to be patched
+SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
 
 class Settings(NamedTuple):
-    """Arguments of `patch`."""
+    """The arguments with which the hook calls `patch`."""
 
     device_id: int | str | None
     override_cpu: bool
@@ -33,89 +25,86 @@ class Settings(NamedTuple):
     fallback: Literal["cpu"] | None
 
 
-def environment(env: Mapping[str, str], settings: Settings) -> dict[str, str]:
-    """`env`, with what makes a Python that starts in it call `activate`."""
-    path = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+def add_to_environment(env: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """Return a copy of an environment in which every Python calls `activate` as it starts.
+
+    ORTBOOT_RUN holds a JSON object, which site/sitecustomize.py reads. Its "settings" are for
+    `activate`. Its "prefix" lets a Python see whether it belongs to the same installation as this.
+    """
+    python_path = SITE_FOLDER
     if env.get("PYTHONPATH"):
-        path += os.pathsep + env["PYTHONPATH"]
-    device = "" if settings.device_id is None else str(settings.device_id)
-    override = "1" if settings.override_cpu else ""
-    more = {"provider_options": settings.provider_options, "fallback": settings.fallback}
-    return {
-        **env,
-        "PYTHONPATH": path,
-        VARIABLE: f"{device},{override}",
-        MORE_ARGUMENTS: json.dumps(more),
-        PREFIX: sys.prefix,
-    }
+        python_path += os.pathsep + env["PYTHONPATH"]
+    value = json.dumps({"prefix": sys.prefix, "settings": settings._asdict()})
+    return {**env, "PYTHONPATH": python_path, "ORTBOOT_RUN": value}
 
 
-def activate() -> None:
-    # Two copies of ortboot may each have put their `site` on the path.
+def activate(settings: Settings) -> None:
+    """Preload the libraries now, and patch ONNX Runtime as soon as the program has imported it.
+
+    The import is left to the program, which may first set variables for ONNX Runtime or NumPy.
+    """
+    # Two copies of ortboot may each have put their sitecustomize on the path.
     if any(isinstance(finder, _PatchOnImport) for finder in sys.meta_path):
         return
-    settings = _settings_in(os.environ)  # now, as the program may clear its variables
     sys.meta_path.insert(0, _PatchOnImport(settings))
-    # Not preload(), which would plan a fix for each problem in each Python that starts.
+    # The public `preload` would plan a fix for each problem, in every Python that starts.
     with ExplainFailures():
         load.preload(LibraryRequest(), despite_problems=True)
     if "onnxruntime" in sys.modules:
         _patch(settings)
 
 
-def _settings_in(env: Mapping[str, str]) -> Settings:
-    device, _, override = env.get(VARIABLE, "").partition(",")
-    more = json.loads(env.get(MORE_ARGUMENTS, "{}"))
-    options, fallback = more.get("provider_options", {}), more.get("fallback")
-    return Settings(device or None, bool(override), options, fallback)
-
-
-def _patch(settings: Settings) -> None:
-    from ortboot._patch import patch
-
-    patch(**settings._asdict())
-
-
-def _explain_failed_import() -> None:
-    problems = resolve().problems
-    if problems:
-        warn(RuntimeWarning(f"ONNX Runtime cannot be imported: {problems[0]}"))
-
-
 class _PatchOnImport:
-    """Leaves the import of ORT and NumPy to the program, which may first set variables for them."""
+    """An import finder that has `patch` called at the end of the import of onnxruntime."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        """Return the usual spec of onnxruntime, with a loader that goes on to patch the module."""
         if name != "onnxruntime":
             return None
-        spec = self._ask_the_other_finders(name, path, target)
-        if spec is None or not spec.origin:
+        spec = self._ask_other_finders(name, path, target)
+        if spec is None or not spec.origin:  # A namespace package has no code to execute.
             return spec
-        execute = spec.loader.exec_module
+        exec_module = spec.loader.exec_module
 
-        def execute_and_patch(module: Any) -> None:
+        def exec_and_patch(module: Any) -> None:
             try:
-                execute(module)
-            except ImportError:  # left as it is, for programs that can do without
-                _explain_failed_import()
+                exec_module(module)
+            except ImportError:
+                # It stays an ImportError, as some programs catch that and do without.
+                _warn_of_failed_import()
                 raise
-            if module.__name__ != name:  # some loaders serve many modules
+            if module.__name__ != name:  # Some loaders serve many modules.
                 return
             if hasattr(module, "InferenceSession"):
                 _patch(self._settings)
             else:
-                _explain_failed_import()
+                _warn_of_failed_import()
 
-        spec.loader.exec_module = execute_and_patch
+        spec.loader.exec_module = exec_and_patch
         return spec
 
-    def _ask_the_other_finders(self, name: str, path: Any, target: Any) -> Any:
+    def _ask_other_finders(self, name: str, path: Any, target: Any) -> Any:
+        """Return the spec that the import would have found without this finder, or None."""
         for finder in list(sys.meta_path):
             if finder is not self and hasattr(finder, "find_spec"):
                 spec = finder.find_spec(name, path, target)
                 if spec:
                     return spec
         return None
+
+
+def _patch(settings: Settings) -> None:
+    """Call `patch`, which is imported here because many a Python never uses ONNX Runtime."""
+    from ortboot._patch import patch
+
+    patch(**settings._asdict())
+
+
+def _warn_of_failed_import() -> None:
+    """Warn with the cause and the fix, if the installed files show why the import has failed."""
+    problems = resolve().problems
+    if problems:
+        warn(RuntimeWarning(f"ONNX Runtime cannot be imported: {problems[0]}"))

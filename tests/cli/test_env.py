@@ -1,4 +1,4 @@
-"""`ortboot env`."""
+"""`ortboot env`, as a shell and a terminal see it."""
 
 import contextlib
 import os
@@ -7,6 +7,10 @@ import subprocess
 
 import pytest
 from support import native
+
+# These lines of shell use the output of the command that is their arguments.
+USE_VALUE = 'export LD_LIBRARY_PATH="$("$@")"'
+USE_COMMAND = 'eval "$("$@" --export)"'
 
 
 def test_env_serves_a_program_without_ortboot(world):
@@ -22,9 +26,22 @@ def test_env_serves_a_program_without_ortboot(world):
     assert (failed.returncode, failed.stdout) == (1, "") and "[library-missing]" in failed.stderr
 
 
-@pytest.mark.parametrize("name", [b"caf\xe9", "库".encode(), b"a\x1b[2Jb"])
+def test_folders_come_in_the_order_of_the_search(working):
+    """cuDNN is loaded last, but here its folder is the first to be searched."""
+    native.cudnn(working.home / "chosen")
+    folders = working.cli("env", ORTBOOT_PATH=working.home / "chosen").stdout.split(":")
+    assert folders[0] == str(working.home / "chosen") and "/nvidia/" in folders[1]
+
+
 @pytest.mark.parametrize(
-    "use", ['export LD_LIBRARY_PATH="$("$@")"', 'eval "$("$@" --export)"'], ids=["plain", "export"]
+    "name, use",
+    [
+        (b"caf\xe9 " + "库".encode() + b" a\x1b[2Jb", USE_VALUE),
+        (b"caf\xe9", USE_COMMAND),
+        ("库".encode(), USE_COMMAND),
+        (b"a\x1b[2Jb", USE_COMMAND),
+    ],
+    ids=["value", "export-latin-1", "export-utf-8", "export-escape"],
 )
 def test_folder_with_an_awkward_name(world, name, use):
     native.wheels(world.home / os.fsdecode(name))
@@ -46,6 +63,6 @@ def test_terminal_is_sent_no_control_character_from_a_name(working, words):
         os.close(theirs)
         shown = b""
         with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
-            while True:  # until the other end is closed, which raises
+            while True:  # Reading raises once the other end is closed.
                 shown += terminal.read(4096)
     assert b"[2Jb" in shown and b"\x1b" not in shown

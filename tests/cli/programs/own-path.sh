@@ -1,0 +1,3 @@
+#!/bin/sh
+export PYTHONPATH=/app
+python app.py

@@ -1,0 +1,3 @@
+"""The sitecustomize of an environment, which that of `ortboot run` must not displace."""
+
+MARK = 5
