@@ -12,7 +12,7 @@ from support import described, machine, models, native
 
 import ortboot
 from ortboot import _errors
-from ortboot._doctor import findings
+from ortboot._doctor.report import Cause
 from ortboot._system.packages import Package
 
 SIGNATURES = {
@@ -245,7 +245,7 @@ def test_json_and_to_dict(working):
 def test_json_of_an_operator_on_the_cpu(provider):
     report = provider.doctor(models.save(models.pooling(opset=22), provider))
     assert shape(report["cpu_operators"]) == [CPU_OPERATOR_JSON]
-    assert typing.get_args(findings.Cause) == CAUSES
+    assert typing.get_args(Cause) == CAUSES
 
 
 def test_json_of_tune(working):

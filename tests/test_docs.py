@@ -15,7 +15,8 @@ from support.process import ask
 
 from ortboot._data import providers
 from ortboot._errors import CODES
-from ortboot._tune import advice, candidates, course
+from ortboot._tune import choice
+from ortboot._tune.report import call_to_paste
 
 CUDA = "CUDAExecutionProvider"
 PAGES = {
@@ -108,7 +109,7 @@ def test_liveness_probe(recipes):
 
 def test_graph_recipe_is_what_tune_prints():
     """tests/gpu runs both."""
-    call = advice.call(candidates.WITH_A_GRAPH, course.Task("model.onnx", 0, (), ()))
+    call = call_to_paste(choice.WITH_GRAPH, "model.onnx", 0)
     assert ast.dump(ast.parse(FILES["graph.py"])) == ast.dump(ast.parse(call))
 
 

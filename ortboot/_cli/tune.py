@@ -38,17 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     """Print the timings, and fail if the CPU and the GPU could not be compared."""
-    from ortboot._tune import course, data, text
+    from ortboot._tune import command, report
     from ortboot._tune.inputs import GivenShape
 
     shapes = [GivenShape(*each) for each in arguments.shape]
-    task = course.Task(arguments.model, arguments.device, shapes, arguments.inputs)
-    tuning = course.tune(task, common.print_message)
+    tuning = command.tune(
+        arguments.model, arguments.device, shapes, arguments.inputs, common.print_message
+    )
 
     if arguments.json:
-        common.print_json(data.of_tuning(tuning))
+        common.print_json(report.to_json(tuning))
     else:
-        print(text.render(tuning), flush=True)
+        print(report.render(tuning), flush=True)
     return common.FAILURE if tuning.problems else common.SUCCESS
 
 

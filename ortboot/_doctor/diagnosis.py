@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Callable
 
-from ortboot._doctor.examine import Question, examine, examine_the_cpu, no_findings
-from ortboot._doctor.findings import Findings
+from ortboot._doctor.examine import Findings, Question, examine, examine_the_cpu, no_findings
 from ortboot._doctor.report import Report
 from ortboot._errors import Failure, Problem, log, root_cause_first
 from ortboot._explain import ExplainFailures, errors_for
@@ -65,8 +64,8 @@ def investigate(
 
         # This takes a new child, which has not died and has loaded nothing that could kill it.
         on_cpu = _examine_in_child(examine_the_cpu, question, on_wait)
-    if on_cpu.facts.smoke == "cpu" and findings.facts.smoke != "gpu":
-        findings = findings._replace(facts=dataclasses.replace(findings.facts, smoke="cpu"))
+    if on_cpu.report.smoke == "cpu" and findings.report.smoke != "gpu":
+        findings = findings._replace(report=dataclasses.replace(findings.report, smoke="cpu"))
     return _with_problems(findings, *on_cpu.problems)._replace(works_on_the_cpu=not on_cpu.problems)
 
 
@@ -76,7 +75,7 @@ def report_of(question: Question, findings: Findings) -> Report:
     with ExplainFailures(libraries):
         problems = root_cause_first(each._replace(referral="") for each in findings.problems)
         errors = errors_for(problems, libraries, findings.target)
-        return Report(**vars(findings.facts), problems=errors)
+        return dataclasses.replace(findings.report, problems=errors)
 
 
 def _examine_in_child(

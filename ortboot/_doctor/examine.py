@@ -6,31 +6,30 @@ and only when it has found nothing wrong does it open sessions, as `create_sessi
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+import functools
 import os
 import platform
 import sys
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, NamedTuple
 
-from ortboot._data.libraries import DRIVER_NAMES
-from ortboot._doctor import model as models
-from ortboot._doctor import placement
-from ortboot._doctor.findings import (
-    DriverFacts,
-    Facts,
-    Findings,
-    GpuFacts,
-    LibraryFacts,
-    OrtFacts,
-    PythonFacts,
-    RejectedCopy,
+from ortboot._data.libraries import DRIVER_NAMES, stem_of
+from ortboot._data.statuses import SUCCESS
+from ortboot._doctor import cpu_nodes, placement
+from ortboot._doctor.report import (
+    DriverInfo,
+    GpuInfo,
+    LibraryInfo,
+    OrtInfo,
+    PythonInfo,
+    Report,
     SearchedFolder,
 )
-from ortboot._doctor.versions import version_of
 from ortboot._errors import Failure, Problem, is_waived, waiver_note
 from ortboot._gpu import driver, liveness, startup
-from ortboot._gpu.target import this_python
+from ortboot._gpu.target import Target, this_python
 from ortboot._libraries import compatibility, load, restart
 from ortboot._libraries.plan import Resolution
 from ortboot._libraries.search import Search
@@ -42,6 +41,18 @@ from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
     from ortboot._session.protocols import Ort
+
+# This names the function with which each library gives its version.
+VERSION_FUNCTIONS = {
+    "cudart": "cudaRuntimeGetVersion",
+    "cublas": "cublasGetProperty",
+    "cudnn": "cudnnGetProperty",
+    "cufft": "cufftGetProperty",
+    "curand": "curandGetProperty",
+    "nvrtc": "nvrtcVersion",
+    "nvJitLink": "nvJitLinkVersion",
+}
+MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL = 0, 1, 2  # See the CUDA toolkit's library_types.h.
 
 
 class Question(NamedTuple):
@@ -58,10 +69,26 @@ class Question(NamedTuple):
         return int(self.request.device)
 
 
+class Findings(NamedTuple):
+    """What the checks have found so far.
+
+    Attributes:
+        report: The report, as yet without its problems.
+        problems: The problems, which get their fixes only once all of them are known.
+        target: What has been learnt of the driver and the GPU, which those fixes have to suit.
+        works_on_the_cpu: Whether the CPU has been tried and works, with the model if there is one.
+    """
+
+    report: Report
+    problems: tuple[Problem, ...] = ()
+    target: Target | None = None
+    works_on_the_cpu: bool = False
+
+
 def no_findings(question: Question) -> Findings:
     """Return the findings as they are before the first check."""
-    python = PythonFacts(platform.python_version(), sys.executable)
-    return Findings(Facts(python, None if question.no_such_gpu else question.device_id))
+    python = PythonInfo(platform.python_version(), sys.executable)
+    return Findings(Report(python, None if question.no_such_gpu else question.device_id))
 
 
 def examine(question: Question) -> Findings:
@@ -83,7 +110,7 @@ def examine_the_cpu(question: Question) -> Findings:
         ort = runtime.import_ort(load.load_for_import(request.libraries))
         child.report_progress("running the smoke model on the CPU", findings)
         smoke.validate_on_cpu(ort)
-        findings = Findings(dataclasses.replace(findings.facts, smoke="cpu"))
+        findings = Findings(dataclasses.replace(findings.report, smoke="cpu"))
         if question.model is not None:
             child.report_progress("loading the model on the CPU", findings)
             create.open_on_cpu(request._replace(model=question.model))
@@ -93,7 +120,7 @@ def examine_the_cpu(question: Question) -> Findings:
 
 
 class _Examination:
-    """The facts and the problems that have been found so far."""
+    """The doctor's checks, with the report and the problems that they have found so far."""
 
     def __init__(self, question: Question, resolution: Resolution) -> None:
         self._question, self._resolution = question, resolution
@@ -101,10 +128,10 @@ class _Examination:
         self._ort: Ort | None = None
         with defer_signals():
             self._target = this_python(resolution.host)
-            self._facts = _with_installation(no_findings(question).facts, resolution)
+            self._report = _with_installation(no_findings(question).report, resolution)
 
     def findings(self) -> Findings:
-        return Findings(self._facts, tuple(self._problems), self._target)
+        return Findings(self._report, tuple(self._problems), self._target)
 
     def check_machine(self) -> None:
         """Check the driver and the GPU, which needs no other library."""
@@ -115,15 +142,15 @@ class _Examination:
             info = driver.info()
             self._target = self._target._replace(driver=info)
             cuda = "{}.{}".format(*info.cuda) if info.cuda else None
-            self._note(driver=DriverFacts(driver_release(info.path), cuda, info.path))
+            self._update_report(driver=DriverInfo(driver_release(info.path), cuda, info.path))
             self._add(compatibility.driver_problems(self._resolution, self._target))
         if self._target.driver is None:
             return
 
         with self._check("starting the driver"):
             gpus = startup.list_gpus()
-            facts = [GpuFacts(g.id, g.name, g.capability, uuid=g.uuid or None) for g in gpus]
-            self._note(gpus=tuple(facts))
+            facts = [GpuInfo(g.id, g.name, g.capability, uuid=g.uuid or None) for g in gpus]
+            self._update_report(gpus=tuple(facts))
             if device_id >= len(gpus):
                 raise Failure(compatibility.no_such_gpu(device_id, gpus, os.environ))
             self._target = self._target.with_gpus(gpus, device_id)
@@ -134,7 +161,7 @@ class _Examination:
                 startup.start_gpu(device_id)
                 self._add(liveness.problems(device_id))
         with self._check("asking for the GPUs' free memory"), defer_signals():
-            self._note(gpus=tuple(map(_with_memory, self._facts.gpus)))
+            self._update_report(gpus=tuple(map(_with_memory, self._report.gpus)))
 
     def check_libraries(self) -> None:
         """Load whatever can be loaded, and import ONNX Runtime."""
@@ -146,12 +173,12 @@ class _Examination:
         if not any("cudnn" in problem.culprits for problem in self._problems):
             with self._check("asking the libraries for their versions"), defer_signals():
                 loaded = self._resolution.plan.libraries
-                versions = {name: version_of(name, path) for name, path, _ in loaded}
+                versions = {name: _library_version(name, path) for name, path, _ in loaded}
                 libraries = [
                     dataclasses.replace(library, version=versions.get(library.name))
-                    for library in self._facts.libraries
+                    for library in self._report.libraries
                 ]
-                self._note(libraries=tuple(libraries))
+                self._update_report(libraries=tuple(libraries))
         with self._check("importing ONNX Runtime"):
             self._ort = runtime.import_ort(self._resolution)
             with defer_signals():
@@ -166,10 +193,10 @@ class _Examination:
             create.check_gpu(request._replace(validate=False))
         if self._problems:
             return
-        self._note(smoke="failed")  # This stands if the step fails or kills the process.
+        self._update_report(smoke="failed")  # This stands if the step fails or kills the process.
         with self._step("running the smoke model"):
             create.check_gpu(request)
-            self._note(smoke="gpu")
+            self._update_report(smoke="gpu")
 
     def check_model(self) -> None:
         """Find out where the model's nodes run. With no working GPU, see only whether it loads."""
@@ -177,15 +204,15 @@ class _Examination:
             return
         request = self._question.request._replace(model=self._question.model)
         with self._step("loading the model"):
-            if self._facts.smoke != "gpu":
+            if self._report.smoke != "gpu":
                 create.call_constructor(self._ort, request.on_cpu(), placement.load)
                 return
             loaded = create.open_on_gpu(request, placement.load)
-            self._note(placement=placement.summarise(loaded.placed))
+            self._update_report(placement=placement.summarise(loaded.placed_nodes))
 
             child.report_progress("finding out why nodes are on the CPU", self.findings())
-            found = create.open_on_gpu(request, lambda ort, _: models.explain(ort, request, loaded))
-            self._note(cpu_operators=found.cpu_operators)
+            found = create.open_on_gpu(request, functools.partial(cpu_nodes.explain, loaded=loaded))
+            self._update_report(cpu_operators=found.cpu_operators)
             self._add_notes(found.notes)
 
     @contextmanager
@@ -208,6 +235,7 @@ class _Examination:
                 raise Failure(problem) from None
 
     def _add(self, problems: Iterable[Problem]) -> None:
+        """Add each new problem, or a note in its place if the user has waived it."""
         for problem in problems:
             if is_waived(problem, os.environ):
                 self._add_notes([waiver_note(problem)])
@@ -215,18 +243,19 @@ class _Examination:
                 self._problems.append(problem)
 
     def _add_notes(self, notes: Iterable[str]) -> None:
-        self._note(notes=tuple(dict.fromkeys([*self._facts.notes, *notes])))
+        self._update_report(notes=tuple(dict.fromkeys([*self._report.notes, *notes])))
 
-    def _note(self, **facts: Any) -> None:
-        self._facts = dataclasses.replace(self._facts, **facts)
+    def _update_report(self, **facts: Any) -> None:
+        """Set attributes of the report."""
+        self._report = dataclasses.replace(self._report, **facts)
 
 
-def _with_memory(gpu: GpuFacts) -> GpuFacts:
+def _with_memory(gpu: GpuInfo) -> GpuInfo:
     free, total = driver.memory(gpu.id) or (None, None)
     return dataclasses.replace(gpu, free_memory=free, total_memory=total)
 
 
-def _with_installation(facts: Facts, resolution: Resolution) -> Facts:
+def _with_installation(report: Report, resolution: Resolution) -> Report:
     """Add what the search for the libraries has shown."""
     ort, plan = resolution.ort, resolution.plan
     sources: dict[str, str] = {}
@@ -234,10 +263,36 @@ def _with_installation(facts: Facts, resolution: Resolution) -> Facts:
         for folder in Search(resolution.host, ort, resolution.request.search_paths).folders():
             sources.setdefault(folder.path, folder.source)
     return dataclasses.replace(
-        facts,
-        onnxruntime=OrtFacts(ort.version, ort.cuda or None, ort.folder) if ort.folder else None,
-        libraries=tuple(LibraryFacts(*library) for library in plan.libraries),
-        rejected=tuple(RejectedCopy(*rejection) for rejection in plan.rejected),
+        report,
+        onnxruntime=OrtInfo(ort.version, ort.cuda or None, ort.folder) if ort.folder else None,
+        libraries=tuple(LibraryInfo(*library) for library in plan.libraries),
+        rejected=plan.rejected,
         searched=tuple(SearchedFolder(path, source) for path, source in sources.items()),
         notes=plan.notes,
     )
+
+
+def _library_version(name: str, path: str) -> str | None:
+    """Ask a loaded library for its version, which runs its code. Return None if it gives none."""
+    symbol = VERSION_FUNCTIONS.get(stem_of(name))
+    function = getattr(ctypes.CDLL(path), symbol, None) if symbol else None
+    if symbol is None or function is None:
+        return None
+
+    if symbol.endswith("GetProperty"):
+        parts = []
+        for kind in (MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL):
+            part = ctypes.c_int()
+            if function(kind, ctypes.byref(part)) != SUCCESS:
+                return None
+            parts.append(str(part.value))
+        return ".".join(parts)
+    if symbol == "cudaRuntimeGetVersion":
+        packed = ctypes.c_int()
+        if function(ctypes.byref(packed)) != SUCCESS:
+            return None
+        return "{}.{}".format(*driver.unpack_version(packed.value))
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    if function(ctypes.byref(major), ctypes.byref(minor)) != SUCCESS:
+        return None
+    return f"{major.value}.{minor.value}"

@@ -1,123 +1,124 @@
-"""The user's graph, with the types and shapes that flow through it. Needs the extra `onnx`."""
+"""A model's graph, with the types and shapes that flow through it. This needs the extra `onnx`."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
+
+import onnx
+from onnx import helper
 
 from ortboot._data.providers import CONVOLUTIONS, EXPANDING_OPERATORS, SHAPE_OPERATORS
 from ortboot._errors import log
-from ortboot._system.host import version_numbers
+from ortboot._system.signals import defer_signals
 
-if TYPE_CHECKING:
-    import onnx
-
-OLDEST_ONNX = (1, 14)  # as in the extra
+TYPE_ATTRIBUTES = ("to", "dtype")  # These name the type of a node's output.
 
 
-class Use(NamedTuple):
-    """One node, with all that decides whether there is a kernel for it."""
+class TypedNode(NamedTuple):
+    """A node, with everything else that decides whether there is a kernel for it.
 
-    node: onnx.NodeProto
+    `input_types` has the type of each input without its shape, or None where that is not known.
+    """
+
+    proto: onnx.NodeProto
     opset: int
-    types: tuple[onnx.TypeProto | None, ...]  # of its inputs, less shapes; None if not known
+    input_types: tuple[onnx.TypeProto | None, ...]
     ir_version: int
+
+    @property
+    def sets_output_types(self) -> bool:
+        """Whether an attribute or a subgraph decides the output types, whatever the inputs are."""
+        attributes = self.proto.attribute
+        return any(each.name in TYPE_ATTRIBUTES or each.HasField("g") for each in attributes)
 
 
 class Graph:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        from onnx import helper
+    """The nodes of a model and of its subgraphs. The model must have had its shapes inferred."""
 
-        self._model = model
-        self._opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._ir_version = model.ir_version
+        self._opsets = {domain_of(entry): entry.version for entry in model.opset_import}
         self._nodes: list[onnx.NodeProto] = []
         self._types: dict[str, onnx.TypeProto] = {}
-        self._constants: set[str] = set()
+        weights: set[str] = set()
         for graph in _with_subgraphs(model.graph):
             self._nodes += graph.node
             for value in (*graph.input, *graph.value_info, *graph.output):
                 self._types[value.name] = value.type
             for weight in graph.initializer:
                 self._types[weight.name] = helper.make_tensor_type_proto(weight.data_type, None)
-                self._constants.add(weight.name)
-        self._sizes = self._values_made_of_sizes()
+                weights.add(weight.name)
+        self._shape_values = _values_computed_from_shapes(self._nodes, weights)
 
-    def uses(self, operator: str, names: set[str]) -> list[Use]:
+    def find_nodes(self, operator: str, names: set[str]) -> list[TypedNode]:
+        """Return the nodes of an operator that have one of these names."""
         return [
-            Use(
+            TypedNode(
                 node,
-                self._opsets.get(_domain(node.domain), 1),
-                tuple(_shapeless(self._types.get(name)) for name in node.input),
-                self._model.ir_version,
+                self._opsets.get(domain_of(node), 1),
+                tuple(_without_shape(self._types.get(name)) for name in node.input),
+                self._ir_version,
             )
             for node in self._nodes
             if node.op_type == operator and node.name in names
         ]
 
-    def is_shape_arithmetic(self, node: onnx.NodeProto) -> bool:
-        # A Shape on the CPU is not, since its whole input has to be copied there.
-        return node.op_type not in SHAPE_OPERATORS and self._sizes.issuperset(node.output)
+    def is_shape_arithmetic(self, node: TypedNode) -> bool:
+        """Return whether a node computes only with shapes, and so costs little on the CPU."""
+        if node.proto.op_type in SHAPE_OPERATORS:
+            return False  # Its whole input would have to be copied to the CPU.
+        return self._shape_values.issuperset(node.proto.output)
 
-    def has_a_convolution_of_free_shape(self) -> bool:
+    def has_convolution_of_free_shape(self) -> bool:
+        """Return whether the shape of a convolution's input can change, or is not known."""
         images = [node.input[0] for node in self._nodes if node.op_type in CONVOLUTIONS]
-        return not all(map(self._has_a_fixed_shape, images))
+        return not all(map(self._has_fixed_shape, images))
 
-    def _has_a_fixed_shape(self, name: str) -> bool:
+    def _has_fixed_shape(self, name: str) -> bool:
         dimensions = self._types[name].tensor_type.shape.dim if name in self._types else ()
         return len(dimensions) > 0 and all(size.dim_value > 0 for size in dimensions)
 
-    def _values_made_of_sizes(self) -> set[str]:
-        sizes: set[str] = set()
-        constants = {"", *self._constants}  # "" is an input that is left out
-        for node in self._nodes:  # each comes after those that feed it
-            variables = set(node.input) - constants
-            if node.op_type == "Constant" or (node.input and not variables):
-                constants.update(node.output)
-            elif node.op_type in SHAPE_OPERATORS or _stays_small(node, variables, sizes):
-                sizes.update(node.output)
-        return sizes
-
-
-def has_onnx() -> bool:
-    try:
-        import onnx
-    except Exception as cause:  # with a protobuf of the wrong age, it need not be an ImportError
-        log(f"onnx cannot be imported: {cause!r}")
-        return False
-    return version_numbers(onnx.__version__) >= OLDEST_ONNX
-
 
 def read(model: str | bytes) -> Graph | None:
-    """None without onnx, and for a file that only ONNX Runtime can read."""
-    if not has_onnx():
+    """Return the graph of a model, or None for a file that only ONNX Runtime can read."""
+    with defer_signals():
+        try:
+            content = model if isinstance(model, bytes) else Path(model).read_bytes()
+            with_shapes = onnx.shape_inference.infer_shapes(content)
+        except Exception as error:  # The errors of onnx and protobuf have no common base class.
+            log(f"the model's graph cannot be read: {error!r}")
+            return None
+    return Graph(with_shapes)
+
+
+def domain_of(proto: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    """Return the domain of a node or an opset, with "" for both spellings of the standard one."""
+    return "" if proto.domain == "ai.onnx" else str(proto.domain)
+
+
+def _values_computed_from_shapes(nodes: list[onnx.NodeProto], weights: set[str]) -> set[str]:
+    """Return the names of the small values that depend only on shapes and constants."""
+    shapes: set[str] = set()
+    constants = {"", *weights}  # An input that is left out has an empty name.
+    for node in nodes:  # ONNX lists each node after those that feed it.
+        variables = set(node.input) - constants
+        takes_only_shapes = bool(variables) and variables <= shapes
+        may_expand = node.op_type in EXPANDING_OPERATORS or bool(_subgraphs(node))
+        if node.op_type == "Constant" or (node.input and not variables):
+            constants.update(node.output)
+        elif node.op_type in SHAPE_OPERATORS or (takes_only_shapes and not may_expand):
+            shapes.update(node.output)
+    return shapes
+
+
+def _without_shape(value_type: onnx.TypeProto | None) -> onnx.TypeProto | None:
+    """Return a type without its shape, or None if the type is not known."""
+    if value_type is None or not value_type.WhichOneof("value"):
         return None
-    import onnx
-
-    try:
-        content = model if isinstance(model, bytes) else Path(model).read_bytes()
-        return Graph(onnx.shape_inference.infer_shapes(content))
-    except Exception as cause:  # onnx and protobuf have many types, and the report can do without
-        log(f"the model's graph cannot be read: {cause!r}")
-        return None
-
-
-def _stays_small(node: onnx.NodeProto, variables: set[str], sizes: set[str]) -> bool:
-    may_expand = node.op_type in EXPANDING_OPERATORS or _subgraphs(node)
-    return bool(variables) and variables <= sizes and not may_expand
-
-
-def _shapeless(kind: onnx.TypeProto | None) -> onnx.TypeProto | None:
-    from onnx import helper
-
-    if kind is None or not kind.WhichOneof("value"):
-        return None
-    if not kind.HasField("tensor_type"):
-        return kind
-    return helper.make_tensor_type_proto(kind.tensor_type.elem_type, None)
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    if not value_type.HasField("tensor_type"):
+        return value_type
+    return helper.make_tensor_type_proto(value_type.tensor_type.elem_type, None)
 
 
 def _with_subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

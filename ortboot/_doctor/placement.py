@@ -1,117 +1,219 @@
-"""Which of a model's nodes run on the GPU, which on the CPU, and the copies between them."""
+"""Loading a model to see what inputs it takes, and which of its nodes run on the GPU.
+
+The answer comes from ONNX Runtime's verbose log. Nothing else shows the final graph with its
+copies in every release, and without running the model.
+"""
 
 from __future__ import annotations
 
+import os
+import re
 from collections import Counter
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Iterable, Mapping, NamedTuple
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING, Iterable, Iterator, NamedTuple
 
 from ortboot._data.providers import CONVOLUTIONS, CPU
-from ortboot._doctor import session_log, signature
-from ortboot._doctor.session_log import UNNAMED, Log, Node
+from ortboot._data.releases import FIRST_TO_LOG_PLACEMENT_BY_SESSION
+from ortboot._doctor.report import Copies, Placement
 from ortboot._session import construct, slow_model
+from ortboot._system import stderr
+from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort
+    from ortboot._session.protocols import Ort, Session, SessionOptions
     from ortboot._session.request import SessionRequest
 
+VERBOSE, WARNING = 0, 2  # These are severities of ONNX Runtime's log.
+STDERR = 2
 COPY_TO_CPU, COPY_TO_GPU = "MemcpyToHost", "MemcpyFromHost"
-INSERTED = "Inserted"  # starts the name of a Cast around a node that the CPU lacks in float16
+# This stands for the operator where ONNX Runtime gives only the number of nodes.
+UNNAMED_OPERATOR = "(all)"
+UNNAMED_DIMENSION = "?"
+
+# VerifyEachNodeIsAssignedToAnEp writes these lines, in ONNX Runtime's session_state.cc.
+PLACEMENT_LINE = re.compile(r"VerifyEachNodeIsAssignedToAnEp\] (.*)")
+ALL_NODES = re.compile(r"All nodes (?:have been )?placed on \[(\w+)\](?:.*nodes: (\d+))?")
+HEADING = re.compile(r"(?:placed on|Provider:) \[(\w+)\](.*)")
+NODE_IN_HEADING = re.compile(r"[\[ ](\w+) \((.*?)\),(?= )")  # This is the form before 1.13.
+NODE_ON_ITS_LINE = re.compile(r"^\s+(\S+) \((.*)\)")
+# The CUDA provider's GetCapability writes these.
+NO_KERNEL = re.compile(r"CUDA kernel not found in registries for Op type: (\S+) node name: (.*)")
+REFUSED = re.compile(r"CUDA kernel not supported\..* Op type: (\S+) node name: (.*)")
+BETTER_ON_THE_CPU = re.compile(
+    r"Force fallback to CPU execution for node: (.*?)(?: because|$)", re.M
+)
 
 
-@dataclass(frozen=True)
-class Copies:
-    to_cpu: int
-    to_gpu: int
+class Input(NamedTuple):
+    """An input of a model.
+
+    Attributes:
+        type: Its type in ONNX's notation, such as "tensor(float)".
+        shape: The size of each dimension, or its name if it is free. ONNX Runtime gives an empty
+            shape both for a scalar and for an unknown rank.
+    """
+
+    name: str
+    type: str
+    shape: tuple[int | str, ...]
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the model leaves the size of a dimension to its caller."""
+        return any(isinstance(size, str) for size in self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.name} [{', '.join(map(str, self.shape))}]"
 
 
-@dataclass(frozen=True)
-class Placement:
-    gpu: Mapping[str, int]  # the number of nodes by operator, most first
-    cpu: Mapping[str, int]
-    copies: Copies
+class Node(NamedTuple):
+    """A node as the log shows it. Its name may be empty, and then is not unique."""
+
+    operator: str
+    name: str
 
 
-class Loaded(NamedTuple):
-    placed: list[tuple[str, Node]]  # each node with its provider
-    log: Log
-    inputs: tuple[signature.Input, ...]
+class SessionLog:
+    """What ONNX Runtime logged while it created a session."""
+
+    def __init__(self, text: str = "") -> None:
+        self.text = text
+
+    def placed_nodes(self) -> list[tuple[str, Node]]:
+        """Return (provider, node) pairs. There are none if the model was refused before that."""
+        nodes, provider = [], ""
+        for line in PLACEMENT_LINE.findall(self.text):
+            all_nodes, heading = ALL_NODES.search(line), HEADING.search(line)
+            if all_nodes:
+                only_provider, count = all_nodes.groups(default="1")
+                nodes += [(only_provider, Node(UNNAMED_OPERATOR, ""))] * int(count)
+            elif heading:
+                provider, rest = heading.groups()
+                nodes += [(provider, Node(*found)) for found in NODE_IN_HEADING.findall(rest)]
+            elif provider:
+                nodes += [(provider, Node(*found)) for found in NODE_ON_ITS_LINE.findall(line)]
+        return nodes
+
+    def nodes_without_kernel(self) -> list[Node]:
+        """Return the nodes for which CUDA has no kernel."""
+        return [Node(*found) for found in NO_KERNEL.findall(self.text)]
+
+    def refused_nodes(self) -> list[Node]:
+        """Return the nodes for which CUDA has a kernel, but one that does not take them."""
+        return [Node(*found) for found in REFUSED.findall(self.text)]
+
+    def shape_arithmetic_names(self) -> set[str]:
+        """Return the names of the nodes that are kept on the CPU because they compute shapes."""
+        return set(BETTER_ON_THE_CPU.findall(self.text))
 
 
-class CpuNodes(NamedTuple):
-    """By ONNX Runtime's reason for putting them there."""
+class LoadedModel(NamedTuple):
+    """What a session showed of its model. `placed_nodes` holds (provider, node) pairs."""
 
-    without_a_kernel: list[Node]
-    refused_by_their_kernel: list[Node]
-    shape_arithmetic: list[Node]
-    added: list[Node]
-    unexplained: list[Node]
+    placed_nodes: list[tuple[str, Node]]
+    log: SessionLog
+    inputs: tuple[Input, ...]
+
+    def nodes_on_cpu(self) -> list[Node]:
+        return [node for provider, node in self.placed_nodes if provider == CPU]
 
 
-def load(ort: Ort, request: SessionRequest, *, fuse: bool = True) -> Loaded:
-    """Without `fuse`, the nodes stay those that were shared out among the providers."""
+def load(ort: Ort, request: SessionRequest, *, fuse: bool = True) -> LoadedModel:
+    """Create a session for the request's model, and return what it shows.
+
+    With `fuse=False`, ONNX Runtime does not merge or add nodes after it has shared them out among
+    the providers, so they still match the reasons in the log.
+    """
     options = slow_model.enable_record(ort, None) or ort.SessionOptions()
     if not fuse:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    with session_log.captured(ort, options) as log:
+    with capture_log(ort, options) as log:
         session = construct.session(ort, request.model, options, request.providers)
 
-    # When one provider takes everything, the log does not list the operators.
-    placed = log.placed()
-    if all(node.operator == UNNAMED for _, node in placed) and slow_model.has_record(session):
-        parts = session.get_provider_graph_assignment_info()
+    # When one provider takes every node, the log does not list the operators.
+    placed = log.placed_nodes()
+    are_unnamed = all(node.operator == UNNAMED_OPERATOR for _, node in placed)
+    if are_unnamed and slow_model.has_record(session):
         placed = [
             (part.ep_name, Node(node.op_type, node.name))
-            for part in parts
+            for part in session.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         ]
-    return Loaded(placed, log, signature.inputs_of(session))
+    return LoadedModel(placed, log, inputs_of(session))
 
 
-def summarise(placed: Iterable[tuple[str, Node]]) -> Placement:
+def summarise(placed_nodes: Iterable[tuple[str, Node]]) -> Placement:
+    """Count the nodes on the GPU and on the CPU by operator, and the copies apart from them."""
     gpu: Counter[str] = Counter()
     cpu: Counter[str] = Counter()
-    for provider, node in placed:
+    for provider, node in placed_nodes:
         side = cpu if provider == CPU else gpu
         side[node.operator] += 1
     copies = Copies(to_cpu=gpu.pop(COPY_TO_CPU, 0), to_gpu=gpu.pop(COPY_TO_GPU, 0))
     return Placement(dict(gpu.most_common()), dict(cpu.most_common()), copies)
 
 
-def convolves_on_the_gpu(nodes: Placement) -> bool | None:
-    """None where ONNX Runtime has not named the operators."""
-    if UNNAMED in nodes.gpu:
+def has_gpu_convolutions(placement: Placement) -> bool | None:
+    """Return whether a convolution runs on the GPU, or None if the operators are not known."""
+    if UNNAMED_OPERATOR in placement.gpu:
         return None
-    return not CONVOLUTIONS.isdisjoint(nodes.gpu)
+    return not CONVOLUTIONS.isdisjoint(placement.gpu)
 
 
-def cpu_nodes(final: Loaded, unfused: Loaded) -> CpuNodes:
-    """The model's own nodes, which its author would know, and apart from them the new ones."""
-    lacking, refused = unfused.log.without_a_kernel(), unfused.log.refused_by_their_kernel()
-    own = _on_the_cpu(unfused)
-    if any(node.operator == UNNAMED for node in own):
-        return CpuNodes(lacking, refused, [], [], [])
-
-    nodes, small = CpuNodes([], [], [], [], []), set(unfused.log.names_of_shape_arithmetic())
-    # Counted off, as nodes without names can differ in nothing but their reason.
-    lacking_left, refused_left = Counter(lacking), Counter(refused)
-    for node in own:
-        if lacking_left[node] > 0:
-            lacking_left[node] -= 1
-            nodes.without_a_kernel.append(node)
-        elif refused_left[node] > 0:
-            refused_left[node] -= 1
-            nodes.refused_by_their_kernel.append(node)
-        elif node.name in small:
-            nodes.shape_arithmetic.append(node)
-        elif node.operator == "Cast" and node.name.startswith(INSERTED):
-            nodes.added.append(node)
-        else:
-            nodes.unexplained.append(node)
-    own_operators = {node.operator for node in own}
-    nodes.added.extend(node for node in _on_the_cpu(final) if node.operator not in own_operators)
-    return nodes
+def inputs_of(session: Session) -> tuple[Input, ...]:
+    """Return the inputs of a session's model."""
+    return tuple(
+        Input(each.name, each.type, tuple(map(_size_or_name, each.shape)))
+        for each in session.get_inputs()
+    )
 
 
-def _on_the_cpu(loaded: Loaded) -> list[Node]:
-    return [node for provider, node in loaded.placed if provider == CPU]
+@contextmanager
+def capture_log(ort: Ort, options: SessionOptions) -> Iterator[SessionLog]:
+    """Capture the log of a session that the block creates with these options.
+
+    The log gets its text when the block ends, even if that is by an exception.
+    """
+    options.log_severity_level = VERBOSE
+    log = SessionLog()
+    with stderr.scratch_file() as file:
+        try:
+            with _redirect_stderr(file), _verbose_global_logger(ort):
+                yield log
+        finally:
+            log.text = stderr.read_log(file)
+
+
+def _size_or_name(size: int | str | None) -> int | str:
+    """Return a dimension as it is, or "?" for any of the ways to leave it free without a name."""
+    if size is None or size == "" or (isinstance(size, int) and size < 0):
+        return UNNAMED_DIMENSION
+    return size
+
+
+@contextmanager
+def _redirect_stderr(file: IO[bytes]) -> Iterator[None]:
+    """Redirect the descriptor of stderr, because it is native code that writes the log."""
+    original = os.dup(STDERR)
+    os.dup2(file.fileno(), STDERR)
+    try:
+        yield
+    finally:
+        os.dup2(original, STDERR)
+        os.close(original)
+
+
+@contextmanager
+def _verbose_global_logger(ort: Ort) -> Iterator[None]:
+    """Make the global logger verbose in those releases that give their reasons only to it.
+
+    It is left alone in the others, because its level cannot be read, and so cannot be restored.
+    """
+    if release_of(ort.__version__) >= FIRST_TO_LOG_PLACEMENT_BY_SESSION:
+        yield
+        return
+    ort.set_default_logger_severity(VERBOSE)
+    try:
+        yield
+    finally:
+        ort.set_default_logger_severity(WARNING)

@@ -1,21 +1,29 @@
-"""From `--shape` and `--inputs` to the arrays that a model is timed with."""
+"""Turning `--shape` and `--inputs` into the arrays with which a model is timed."""
 
 from __future__ import annotations
 
 import math
+import os
+import pickle
+import zipfile
+import zlib
 from typing import Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple, TypeVar
 
 import numpy
 
-from ortboot._doctor.signature import UNNAMED_DIMENSION, Input
+from ortboot._doctor.placement import UNNAMED_DIMENSION, Input
 from ortboot._errors import bad_option
 
 T = TypeVar("T")
 Shape = Tuple[int, ...]
+# A feed is what `session.run` takes: an array under the name of each input.
 Feed = Dict[str, numpy.ndarray]
 
-MOST_BYTES = 2**30  # of all inputs together, as each timed process is sent a copy
+# This limits all the inputs together, because each timed process is sent a copy.
+MAX_BYTES = 2**30
 TOO_LARGE = "The inputs take more than 1 GiB. Use fewer or smaller ones."
+HOW_TO_WRITE = "Write it with numpy.savez(FILE, NAME=array, ...), from plain arrays."
+READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, pickle.PickleError)
 NUMPY_TYPES = {
     "tensor(float)": "float32",
     "tensor(double)": "float64",
@@ -23,38 +31,74 @@ NUMPY_TYPES = {
     **{f"tensor({name})": name for name in ("float16", "bool", "int8", "int16", "int32", "int64")},
     **{f"tensor({name})": name for name in ("uint8", "uint16", "uint32", "uint64")},
 }
-# Networks that halve an image five times need a multiple of 32. A batch can have any size.
-STEP_OF_A_BATCH, STEP_OF_A_SIDE = 1, 32
-STEPS = (1, 2, 3, -1, -2, -3)
+# A batch can have any size, but networks that halve an image five times need a multiple of 32.
+BATCH_STEP, SIDE_STEP = 1, 32
+STEP_COUNTS = (1, 2, 3, -1, -2, -3)
 
 
 class GivenShape(NamedTuple):
-    name: str  # of the input, or "" for each free one that it fits
+    """One `--shape`. If it names no input, it applies to each free input that it fits."""
+
+    name: str
     sizes: Shape
 
 
-def feeds(
+def read_files(paths: Sequence[str]) -> list[Feed]:
+    """Return the arrays of each file, under the names that they have there."""
+    files, bytes_left = [], MAX_BYTES
+    for path in paths:
+        try:
+            bytes_left -= _unpacked_size(os.path.expanduser(path))
+            if bytes_left < 0:
+                raise bad_option(TOO_LARGE)
+            files.append(_read_arrays(os.path.expanduser(path)))
+        except READ_ERRORS as error:
+            reason = getattr(error, "strerror", None)
+            summary = f"{path!r} cannot be read: {reason or 'it is not a whole .npz of arrays'}."
+            raise bad_option(summary, "" if reason else HOW_TO_WRITE) from error
+    return files
+
+
+def match_names(path: str, arrays: Feed, inputs: Sequence[Input]) -> Feed:
+    """Return a file's arrays under the names of the inputs. Unnamed arrays are taken in order."""
+    names = [spec.name for spec in inputs]
+    in_order = {f"arr_{index}": name for index, name in enumerate(names)}
+    feed = {key if key in names else in_order.get(key, key): array for key, array in arrays.items()}
+    unknown = [repr(name) for name in feed if name not in names]
+    if unknown or not feed:
+        content = f"{', '.join(unknown)}, which is no input" if unknown else "no array"
+        raise bad_option(f"{path!r} holds {content}.", _describe_inputs(inputs))
+    return feed
+
+
+def make_feeds(
     inputs: Sequence[Input], shapes: Sequence[GivenShape], files: Sequence[Feed]
 ) -> list[Feed]:
-    """One for each file, or for each shape of an input. What is given once goes into them all."""
-    inputs = [each for each in inputs if not each.type.startswith("optional")]
-    for each in inputs:
-        if each.type not in NUMPY_TYPES:
-            raise bad_option(f"The input {each.name!r} is a {each.type}, which tune cannot feed.")
-    by_name = _shapes_by_name(inputs, shapes, taken={name for file in files for name in file})
+    """Return a feed for each file, or for each shape that is given for an input.
+
+    A file or a shape that is given only once goes into every feed. An input that no file has gets
+    made-up values.
+    """
+    inputs = [spec for spec in inputs if not spec.type.startswith("optional")]
+    for spec in inputs:
+        if spec.type not in NUMPY_TYPES:
+            raise bad_option(f"The input {spec.name!r} is a {spec.type}, which tune cannot feed.")
+    by_name = _assign_shapes(inputs, shapes, in_files={name for file in files for name in file})
     counts = {len(given) for given in (files, *by_name.values())} - {0, 1}
     if len(counts) > 1:
         listed = " and ".join(map(str, sorted(counts)))
         raise bad_option(f"Give each input one shape or file, or all as many, not {listed}.")
 
-    arrays, sizes = [], []
+    # All the shapes are worked out first, so that nothing is allocated if they are too large.
+    arrays_of_feeds, shapes_of_feeds = [], []
     for index in range(max(counts, default=1)):
-        arrays.append(_nth(files, index) if files else {})
-        given = {name: _nth(each, index) for name, each in by_name.items()}
-        sizes.append(_all_shapes(inputs, given, arrays[index]))
-    if sum(_bytes(inputs, each) for each in sizes) > MOST_BYTES:
+        arrays = _nth_or_only(files, index) if files else {}
+        given = {name: _nth_or_only(sizes, index) for name, sizes in by_name.items()}
+        arrays_of_feeds.append(arrays)
+        shapes_of_feeds.append(_complete_shapes(inputs, given, arrays))
+    if sum(_size_in_bytes(inputs, each) for each in shapes_of_feeds) > MAX_BYTES:
         raise bad_option(TOO_LARGE)
-    return [_feed(inputs, *case) for case in zip(sizes, arrays)]
+    return [_make_feed(inputs, *each) for each in zip(shapes_of_feeds, arrays_of_feeds)]
 
 
 def shapes_of(feed: Feed) -> tuple[Shape, ...]:
@@ -62,137 +106,167 @@ def shapes_of(feed: Feed) -> tuple[Shape, ...]:
 
 
 def with_other_shapes(inputs: Sequence[Input], feed: Feed) -> Iterator[Feed]:
-    """The last free dimension of the first input that has one, longer and then shorter."""
-    free = [each for each in inputs if each.is_free and each.name in feed]
+    """Yield copies of a feed in which one free dimension is longer, and then shorter.
+
+    That is the last free dimension of the first input that has any. It changes in every input that
+    shares it.
+    """
+    free = [spec for spec in inputs if spec.is_free and spec.name in feed]
     if not free:
         return
     axis = max(index for index, size in enumerate(free[0].shape) if isinstance(size, str))
     dimension, length = free[0].shape[axis], feed[free[0].name].shape[axis]
-    for steps in STEPS:
-        other = length + steps * (STEP_OF_A_SIDE if axis else STEP_OF_A_BATCH)
-        if length > 0 and other > 0:
-            changed = {
-                each.name: _stretched(feed[each.name], each, dimension, length, other)
-                for each in free
+    for count in STEP_COUNTS:
+        new_length = length + count * (SIDE_STEP if axis else BATCH_STEP)
+        if length > 0 and new_length > 0:
+            resized = {
+                spec.name: _resize(feed[spec.name], spec, dimension, length, new_length)
+                for spec in free
             }
-            yield {**feed, **changed}
+            yield {**feed, **resized}
 
 
-def _stretched(
-    array: numpy.ndarray, spec: Input, dimension: int | str, length: int, other: int
+def _unpacked_size(path: str) -> int:
+    if not zipfile.is_zipfile(path):
+        return os.path.getsize(path)
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
+def _read_arrays(path: str) -> Feed:
+    """Read a file that `numpy.savez` or `numpy.save` has written."""
+    with open(path, "rb") as file:
+        content = numpy.load(file, allow_pickle=False)
+        arrays = {"arr_0": content} if isinstance(content, numpy.ndarray) else dict(content)
+    if not all(isinstance(array, numpy.ndarray) for array in arrays.values()):
+        raise ValueError("a zip archive of other files")
+    return arrays
+
+
+def _describe_inputs(inputs: Sequence[Input]) -> str:
+    return f"The model takes {', '.join(map(str, inputs)) or 'no input'}."
+
+
+def _nth_or_only(items: Sequence[T], index: int) -> T:
+    return items[index] if len(items) > 1 else items[0]
+
+
+def _assign_shapes(
+    inputs: Sequence[Input], shapes: Sequence[GivenShape], in_files: set[str]
+) -> dict[str, list[Shape]]:
+    """Return the shapes that are given for each input. `in_files` names those that have arrays."""
+    named = {shape.name for shape in shapes}
+    remaining = [spec for spec in inputs if spec.name not in named | in_files]
+    # A shape with no name is meant for the free inputs, if there are any.
+    for_unnamed = [spec for spec in remaining if spec.is_free] or remaining
+
+    by_name: dict[str, list[Shape]] = {}
+    for name, sizes in shapes:
+        if name in in_files:
+            raise bad_option(f"The input {name!r} is given by both --shape and --inputs.")
+        meant = [spec for spec in inputs if spec.name == name] if name else for_unnamed
+        fitting = [spec for spec in meant if _fits(spec, sizes)]
+        if not fitting:
+            typed = (f"{name}=" if name else "") + ",".join(map(str, sizes))
+            raise bad_option(f"--shape {typed} fits no input.", _describe_inputs(inputs))
+        for spec in fitting:
+            by_name.setdefault(spec.name, []).append(sizes)
+    return by_name
+
+
+def _fits(spec: Input, sizes: Shape) -> bool:
+    """Return whether an input can have a shape."""
+    if not spec.shape:  # ONNX Runtime reports this for an unknown rank too.
+        return True
+    if len(sizes) != len(spec.shape):
+        return False
+    return all(isinstance(own, str) or own == size for own, size in zip(spec.shape, sizes))
+
+
+def _complete_shapes(
+    inputs: Sequence[Input], given: Mapping[str, Shape], arrays: Feed
+) -> dict[str, Shape]:
+    """Return the shape of every input. A dimension's size carries over to those with its name."""
+    shapes = {**given, **{name: array.shape for name, array in arrays.items()}}
+    known_sizes: dict[int | str, int] = {}
+    for spec in inputs:
+        if spec.name in shapes:
+            if not _fits(spec, shapes[spec.name]):
+                summary = f"An array for {spec.name!r} has the shape {list(shapes[spec.name])}."
+                raise bad_option(summary, _describe_inputs(inputs))
+            known_sizes.update(zip(spec.shape, shapes[spec.name]))
+    known_sizes.pop(UNNAMED_DIMENSION, None)
+
+    for spec in inputs:
+        if spec.name not in shapes:
+            shapes[spec.name] = tuple(_size_of(spec, each, known_sizes) for each in spec.shape)
+    return shapes
+
+
+def _size_of(spec: Input, dimension: int | str, known_sizes: Mapping[int | str, int]) -> int:
+    """Return the size of one of an input's dimensions, or raise if it is free and not known."""
+    if isinstance(dimension, int):
+        return dimension
+    if dimension in known_sizes:
+        return known_sizes[dimension]
+    pattern = ",".join(str(size) if isinstance(size, int) else "N" for size in spec.shape)
+    raise bad_option(
+        f"The input {spec} has a free dimension, and no size is given for it.",
+        f"Pass --shape {spec.name}={pattern} with a number for each N, or --inputs FILE.npz.",
+    )
+
+
+def _size_in_bytes(inputs: Sequence[Input], shapes: Mapping[str, Shape]) -> int:
+    return sum(
+        math.prod(shapes[spec.name]) * numpy.dtype(NUMPY_TYPES[spec.type]).itemsize
+        for spec in inputs
+    )
+
+
+def _make_feed(inputs: Sequence[Input], shapes: Mapping[str, Shape], arrays: Feed) -> Feed:
+    """Return a feed with the user's arrays, and made-up ones for the other inputs."""
+    feed = {}
+    for spec in inputs:
+        if spec.name in arrays:
+            feed[spec.name] = _convert(spec, arrays[spec.name])
+        else:
+            feed[spec.name] = _make_up(spec, shapes[spec.name])
+    return feed
+
+
+def _convert(spec: Input, array: numpy.ndarray) -> numpy.ndarray:
+    """Convert an array to an input's type. Floats may be rounded, but no other value may change."""
+    dtype = numpy.dtype(NUMPY_TYPES[spec.type])
+    suitable_kinds = "U" if dtype.kind == "O" else "biuf"  # These are NumPy's text and numbers.
+    if array.dtype.kind in suitable_kinds:
+        with numpy.errstate(all="ignore"):
+            converted = array.astype(dtype, order="C")
+        if dtype.kind == "f" or numpy.array_equal(converted, array):
+            return converted
+    raise bad_option(f"The input {spec.name!r} takes {spec.type}; its array holds {array.dtype}.")
+
+
+def _make_up(spec: Input, shape: Shape) -> numpy.ndarray:
+    """Return an array for an input, which is the same each time."""
+    dtype = numpy.dtype(NUMPY_TYPES[spec.type])
+    if dtype.kind == "O":
+        raise bad_option(f"The input {spec.name!r} takes text, which needs --inputs FILE.npz.")
+    if dtype.kind == "f":
+        return numpy.asarray(numpy.random.default_rng(0).random(shape, "float32"), dtype)
+    return numpy.ones(shape, dtype)  # A one is valid as a token, as a mask and as a length.
+
+
+def _resize(
+    array: numpy.ndarray, spec: Input, dimension: int | str, length: int, new_length: int
 ) -> numpy.ndarray:
-    """Real values are repeated, as made-up ones might be out of range."""
+    """Give a dimension a new length. Values are repeated, as made-up ones might be out of range."""
     axes = [
         axis
         for axis, size in enumerate(spec.shape)
         if size == dimension and array.shape[axis] == length
     ]
-    for axis in axes[-1:] if dimension == UNNAMED_DIMENSION else axes:
-        array = array.take(range(other), axis, mode="wrap")
+    if dimension == UNNAMED_DIMENSION:  # Dimensions without names need not be the same one.
+        axes = axes[-1:]
+    for axis in axes:
+        array = array.take(range(new_length), axis, mode="wrap")
     return array
-
-
-def _nth(items: Sequence[T], index: int) -> T:
-    return items[index] if len(items) > 1 else items[0]
-
-
-def _shapes_by_name(
-    inputs: Sequence[Input], shapes: Sequence[GivenShape], taken: set[str]
-) -> dict[str, list[Shape]]:
-    named = {shape.name for shape in shapes}
-    open_ones = [each for each in inputs if each.name not in named | taken]
-    by_name: dict[str, list[Shape]] = {}
-    for name, sizes in shapes:
-        if name in taken:
-            raise bad_option(f"The input {name!r} is given by both --shape and --inputs.")
-        if name:
-            fitting = [each for each in inputs if each.name == name and _fits(each, sizes)]
-        else:
-            choice = [each for each in open_ones if each.is_free] or open_ones
-            fitting = [each for each in choice if _fits(each, sizes)]
-        if not fitting:
-            typed = (f"{name}=" if name else "") + ",".join(map(str, sizes))
-            raise bad_option(f"--shape {typed} fits no input.", takes(inputs))
-        for each in fitting:
-            by_name.setdefault(each.name, []).append(sizes)
-    return by_name
-
-
-def takes(inputs: Sequence[Input]) -> str:
-    return f"The model takes {', '.join(map(str, inputs)) or 'no input'}."
-
-
-def _fits(spec: Input, sizes: Shape) -> bool:
-    if not spec.shape:  # which ONNX Runtime also reports of an unknown rank
-        return True
-    pairs = zip(spec.shape, sizes)
-    return len(sizes) == len(spec.shape) and all(isinstance(a, str) or a == b for a, b in pairs)
-
-
-def _all_shapes(
-    inputs: Sequence[Input], given: Mapping[str, Shape], arrays: Feed
-) -> dict[str, Shape]:
-    """A dimension's size carries over to the other inputs that have its name."""
-    shapes = {**given, **{name: array.shape for name, array in arrays.items()}}
-    known: dict[int | str, int] = {}
-    for each in inputs:
-        if each.name in shapes:
-            if not _fits(each, shapes[each.name]):
-                found = f"An array for {each.name!r} has the shape {list(shapes[each.name])}."
-                raise bad_option(found, takes(inputs))
-            known.update(zip(each.shape, shapes[each.name]))
-    known.pop(UNNAMED_DIMENSION, None)
-
-    for each in inputs:
-        if each.name not in shapes:
-            shapes[each.name] = tuple(_size(each, size, known) for size in each.shape)
-    return shapes
-
-
-def _size(spec: Input, dimension: int | str, known: Mapping[int | str, int]) -> int:
-    if isinstance(dimension, int):
-        return dimension
-    if dimension in known:
-        return known[dimension]
-    form = ",".join(str(size) if isinstance(size, int) else "N" for size in spec.shape)
-    raise bad_option(
-        f"The input {spec} has a free dimension, and no size is given for it.",
-        f"Pass --shape {spec.name}={form} with a number for each N, or --inputs FILE.npz.",
-    )
-
-
-def _bytes(inputs: Sequence[Input], shapes: Mapping[str, Shape]) -> int:
-    return sum(
-        math.prod(shapes[each.name]) * numpy.dtype(NUMPY_TYPES[each.type]).itemsize
-        for each in inputs
-    )
-
-
-def _feed(inputs: Sequence[Input], shapes: Mapping[str, Shape], arrays: Feed) -> Feed:
-    return {
-        each.name: _converted(each, arrays[each.name])
-        if each.name in arrays
-        else _made_up(each, shapes[each.name])
-        for each in inputs
-    }
-
-
-def _converted(spec: Input, array: numpy.ndarray) -> numpy.ndarray:
-    """NumPy's float64 and int64 are taken for narrower types, unless a whole number changes."""
-    wanted = numpy.dtype(NUMPY_TYPES[spec.type])
-    is_text = array.dtype.kind == "U"
-    if is_text == (wanted.kind == "O") and array.dtype.kind in "Ubiuf":
-        with numpy.errstate(all="ignore"):
-            converted = array.astype(wanted, order="C")
-        if wanted.kind == "f" or numpy.array_equal(converted, array):
-            return converted
-    raise bad_option(f"The input {spec.name!r} takes {spec.type}; its array holds {array.dtype}.")
-
-
-def _made_up(spec: Input, shape: Shape) -> numpy.ndarray:
-    kind = numpy.dtype(NUMPY_TYPES[spec.type])
-    if kind.kind == "O":
-        raise bad_option(f"The input {spec.name!r} takes text, which needs --inputs FILE.npz.")
-    if kind.kind == "f":
-        return numpy.asarray(numpy.random.default_rng(0).random(shape, "float32"), kind)
-    return numpy.ones(shape, kind)  # which is valid as a token, a mask and a length

@@ -1,4 +1,4 @@
-"""What is timed, and what made-up timings come to."""
+"""Which candidates `tune` times, and which it chooses when given made-up timings."""
 
 import math
 
@@ -6,12 +6,11 @@ import numpy
 import pytest
 
 from ortboot import OrtbootError
-from ortboot._doctor.placement import Copies, Placement
-from ortboot._tune import advice, candidates, distance
-from ortboot._tune.candidates import AS_IT_COMES, ON_THE_CPU, WITH_A_GRAPH, WITH_NHWC
-from ortboot._tune.course import Task, Tuning
-from ortboot._tune.results import Result
-from ortboot._tune.trial import Timing, Workload
+from ortboot._doctor.report import Copies, Placement
+from ortboot._tune import choice, report, trials
+from ortboot._tune.choice import ON_CPU, PLAIN_GPU, WITH_GRAPH, WITH_NHWC, Result, Timing
+from ortboot._tune.command import Tuning
+from ortboot._tune.trials import Workload
 
 CRASH = OrtbootError("crashed", "A child process died.")
 SLOW_CPU = (50, 51, 52)
@@ -23,51 +22,51 @@ def result(candidate, steady, new_shape=None, distance=0.001, error=None):
 
 def tuning(*results, widths=(8,)):
     feeds = [{"x": numpy.ones(width)} for width in widths]
-    workload = Workload("m.onnx", feeds, expected=[[0]], compared=[0])
-    return Tuning(Task("m.onnx", 0, (), ()), workload=workload, results=results)
+    workload = Workload("m.onnx", feeds, expected=[[0]], stable_outputs=[0])
+    return Tuning("m.onnx", 0, workload=workload, results=results)
 
 
 @pytest.mark.parametrize(
     "nhwc, chosen",
     [
         (result(WITH_NHWC, (1.4, 1.5, 1.6)), WITH_NHWC),
-        (result(WITH_NHWC, (1.4, 1.5, 2.0)), AS_IT_COMES),  # the ranges overlap
-        (result(WITH_NHWC, (1.97, 1.98, 1.99)), AS_IT_COMES),  # too little
-        (result(WITH_NHWC, (1, 1, 1), distance=0.1), AS_IT_COMES),
-        (result(WITH_NHWC, (1, 1, 1), distance=math.inf), AS_IT_COMES),
-        (result(WITH_NHWC, (1, 1), error=CRASH), AS_IT_COMES),
+        (result(WITH_NHWC, (1.4, 1.5, 2.0)), PLAIN_GPU),  # the ranges overlap
+        (result(WITH_NHWC, (1.97, 1.98, 1.99)), PLAIN_GPU),  # too little
+        (result(WITH_NHWC, (1, 1, 1), distance=0.1), PLAIN_GPU),
+        (result(WITH_NHWC, (1, 1, 1), distance=math.inf), PLAIN_GPU),
+        (result(WITH_NHWC, (1, 1), error=CRASH), PLAIN_GPU),
     ],
 )
 def test_an_option_has_to_win_clearly_and_soundly(nhwc, chosen):
-    timed = tuning(result(ON_THE_CPU, SLOW_CPU), result(AS_IT_COMES, (2.0, 2.05, 2.1)), nhwc)
+    timed = tuning(result(ON_CPU, SLOW_CPU), result(PLAIN_GPU, (2.0, 2.05, 2.1)), nhwc)
     assert timed.best.candidate == chosen
 
 
 @pytest.mark.parametrize(
     "gpu, words",
     [
-        (result(AS_IT_COMES, (60, 61, 62)), "the CPU is faster: 51 ms, against 61"),
-        (result(AS_IT_COMES, (40, 45, 50.5)), "the CPU is as fast, within the noise"),
-        (result(AS_IT_COMES, (1,), distance=1), "the GPU does not give its results"),
+        (result(PLAIN_GPU, (60, 61, 62)), "the CPU is faster: 51 ms, against 61"),
+        (result(PLAIN_GPU, (40, 45, 50.5)), "the CPU is as fast, within the noise"),
+        (result(PLAIN_GPU, (1,), distance=1), "the GPU does not give its results"),
     ],
 )
 def test_the_gpu_has_to_win_clearly_too(gpu, words):
-    timed = tuning(result(ON_THE_CPU, SLOW_CPU), gpu)
-    assert timed.best.candidate == ON_THE_CPU and words in advice.verdict(timed)
+    timed = tuning(result(ON_CPU, SLOW_CPU), gpu)
+    assert timed.best.candidate == ON_CPU and words in report.verdict(timed)
 
 
 @pytest.mark.parametrize(
     "widths, chosen, note",
     [
-        ((8,), AS_IT_COMES, "If the shape keeps changing, the CPU is faster"),
-        ((8, 8), AS_IT_COMES, "If the shape keeps changing, the CPU is faster"),
-        ((8, 16), ON_THE_CPU, "If only these shapes ever come, the best is [GPU]"),
+        ((8,), PLAIN_GPU, "If the shape keeps changing, the CPU is faster"),
+        ((8, 8), PLAIN_GPU, "If the shape keeps changing, the CPU is faster"),
+        ((8, 16), ON_CPU, "If only these shapes ever come, the best is [GPU]"),
     ],
 )
 def test_several_shapes_are_judged_by_the_cost_of_a_new_one(widths, chosen, note):
-    cpu, gpu = result(ON_THE_CPU, (5, 5, 5), 5), result(AS_IT_COMES, (2, 2, 2), 120)
+    cpu, gpu = result(ON_CPU, (5, 5, 5), 5), result(PLAIN_GPU, (2, 2, 2), 120)
     timed = tuning(cpu, gpu, widths=widths)
-    [said] = advice.notes(timed)
+    [said] = report.notes(timed)
     assert timed.best.candidate == chosen and said.startswith(note)
 
 
@@ -83,7 +82,7 @@ def test_several_shapes_are_judged_by_the_cost_of_a_new_one(widths, chosen, note
 )
 def test_candidates(gpu, copies, release, one_shape, names):
     placement = Placement({gpu: 1}, {}, Copies(copies, copies))
-    timed = [each.name for each in candidates.worth_timing(placement, release, one_shape)]
+    timed = [each.name for each in choice.candidates_for(placement, release, one_shape)]
     assert timed == ["CPU", "GPU", *(f"GPU, {name}" for name in names.split(";"))]
 
 
@@ -105,11 +104,11 @@ def test_candidates(gpu, copies, release, one_shape, names):
     ],
 )
 def test_distance(ours, theirs, expected):
-    assert distance.between(ours, theirs) == pytest.approx(expected)
+    assert trials.distance(ours, theirs) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("candidate", [ON_THE_CPU, WITH_NHWC, WITH_A_GRAPH])
+@pytest.mark.parametrize("candidate", [ON_CPU, WITH_NHWC, WITH_GRAPH])
 def test_path_stays_text_in_the_call(candidate):
     path = 'it\'s "{a}"\n\x1b[2J\\\N{SNOWMAN}.onnx'
-    code = advice.call(candidate, Task(path, 1, (), ()))
+    code = report.call_to_paste(candidate, path, 1)
     assert path in compile(code, "call", "exec").co_consts and "\x1b" not in code

@@ -7,9 +7,9 @@ import numpy
 import pytest
 
 from ortboot._cli import tune
-from ortboot._doctor.signature import Input
+from ortboot._doctor.placement import Input
 from ortboot._errors import Failure
-from ortboot._tune import files, inputs
+from ortboot._tune import inputs
 
 IMAGE = Input("x", "tensor(float)", ("batch", 3, 48, "width"))
 SIZE = Input("size", "tensor(int64)", ("batch", 2))
@@ -17,7 +17,8 @@ TOKENS = [Input(name, "tensor(int32)", ("batch", "length")) for name in ("ids", 
 
 
 def feeds(specs, *shapes, arrays=()):
-    return inputs.feeds(specs, [inputs.GivenShape(*tune.shape(each)) for each in shapes], arrays)
+    given = [inputs.GivenShape(*tune.shape(each)) for each in shapes]
+    return inputs.make_feeds(specs, given, arrays)
 
 
 def shapes(*arguments, **more):
@@ -99,8 +100,8 @@ def test_file_as_people_save_it(tmp_path, save):
     ids, path = numpy.arange(6).reshape(2, 3), str(tmp_path / "in puts.npz")
     with open(path, "wb") as file:
         save(file, ids)
-    [arrays] = files.read_all([path])
-    [feed] = feeds(TOKENS, arrays=[files.by_input(path, arrays, TOKENS)])
+    [arrays] = inputs.read_files([path])
+    [feed] = feeds(TOKENS, arrays=[inputs.match_names(path, arrays, TOKENS)])
     assert feed["ids"].dtype == "int32" and feed["ids"].flags.c_contiguous
     assert feed["ids"].tolist() == ids.tolist() and feed["mask"].shape == (2, 3)
 
@@ -117,7 +118,7 @@ def test_file_as_people_save_it(tmp_path, save):
     ],
 )
 def test_arrays_that_will_not_do(arrays, words):
-    assert words in refusal(lambda: feeds(TOKENS, arrays=[files.by_input("f", arrays, TOKENS)]))
+    assert words in refusal(lambda: feeds(TOKENS, arrays=[inputs.match_names("f", arrays, TOKENS)]))
 
 
 def test_input_that_is_given_twice():
@@ -134,10 +135,10 @@ def test_files_that_will_not_do(tmp_path, monkeypatch):
     with zipfile.ZipFile("other.npz", "w") as archive:
         archive.writestr("data.pkl", "as torch.save writes")
     for name in ("pickled", "cut", "text", "empty", "other"):
-        assert "numpy.savez(" in refusal(files.read_all, [f"{name}.npz"]), name
-    assert "No such file" in refusal(files.read_all, ["absent.npz"])
-    monkeypatch.setattr(files, "MOST_BYTES", 10000)
-    assert "more than 1 GiB" in refusal(files.read_all, ["whole.npz"] * 2)
+        assert "numpy.savez(" in refusal(inputs.read_files, [f"{name}.npz"]), name
+    assert "No such file" in refusal(inputs.read_files, ["absent.npz"])
+    monkeypatch.setattr(inputs, "MAX_BYTES", 10000)
+    assert "more than 1 GiB" in refusal(inputs.read_files, ["whole.npz"] * 2)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,219 @@
+"""The outcome of `ortboot tune` as text or JSON, with a conclusion and a call to paste."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterator, Sequence
+
+from ortboot._data.providers import CONV_SEARCH_OPTION, CPU
+from ortboot._doctor import report as doctor_report
+from ortboot._doctor.text import operator_rows
+from ortboot._output import json_heading, labelled_lines, problem_lines, problems_to_json
+from ortboot._tune import choice
+from ortboot._tune.choice import ON_CPU, Candidate, Measure, Result, Spread
+from ortboot._tune.command import ROUNDS, Tuning
+from ortboot._tune.inputs import Feed
+
+CPU_CALL = """\
+import ortboot
+
+ortboot.preload()  # Some builds of ONNX Runtime cannot be imported without CUDA's libraries.
+import onnxruntime
+
+session = onnxruntime.InferenceSession({model}, providers=[{provider}])"""
+GPU_CALL = """\
+import ortboot
+
+session = ortboot.create_session({arguments})"""
+GRAPH_CALL = """\
+import numpy
+import ortboot
+
+session = ortboot.create_session({arguments})
+binding, on_gpu = session.io_binding(), {{}}
+
+
+def run(feed):  # in place of session.run(None, feed); for one thread and one shape
+    from onnxruntime import OrtValue
+
+    if not on_gpu:
+        for name, array in feed.items():
+            on_gpu[name] = OrtValue.ortvalue_from_numpy(array, "cuda", {device})
+            binding.bind_ortvalue_input(name, on_gpu[name])
+        for output in session.get_outputs():
+            binding.bind_output(output.name, "cuda", {device})
+    for name, array in feed.items():
+        on_gpu[name].update_inplace(numpy.ascontiguousarray(array))
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()"""
+
+HEADINGS = ("", "First run", "New shape", "Steady", "Distance")
+LEGEND = (
+    f"Milliseconds: median (least-most) of {ROUNDS} processes. Distance: from the CPU's results."
+)
+# These begin the sentence on the measure that decides, and the one on the other measure.
+VERDICT_OPENINGS = {"steady": "Once warm", "new_shape": "With a new shape in each run"}
+ALTERNATIVE_OPENINGS = {
+    "steady": "If only these shapes ever come",
+    "new_shape": "If the shape keeps changing",
+}
+CONV_SEARCH_DRAWBACKS: dict[object, str] = {
+    "EXHAUSTIVE": "With that search, create no session while another thread runs this one.",
+    "DEFAULT": "With no search, ONNX Runtime from 1.20 logs a warning for each convolution.",
+}
+
+
+def render(tuning: Tuning) -> str:
+    """Return the text: what was timed, the table, any errors, the conclusion and the call."""
+    lines = labelled_lines(_sections(tuning))
+    if tuning.results:
+        lines += ["", *_align_columns([HEADINGS, *map(_table_row, tuning.results)]), LEGEND]
+    for result in tuning.results:
+        if result.error and result.error not in tuning.problems:
+            lines += ["", f"{result.candidate.name}: [{result.error.code}] {result.error.message}"]
+    lines += problem_lines(tuning.problems)
+    if tuning.best is None:
+        return "\n".join([*lines, "", "The GPU cannot be compared with the CPU."])
+    call = call_to_paste(tuning.best.candidate, tuning.model, tuning.device_id)
+    return "\n".join([*lines, "", verdict(tuning), *notes(tuning), "", call])
+
+
+def to_json(tuning: Tuning) -> dict[str, object]:
+    """Return the data that `ortboot tune --json` prints."""
+    best = tuning.best
+    feeds = tuning.workload.feeds if tuning.workload else ()
+    operators = tuning.report.cpu_operators if tuning.report else ()
+    return {
+        **json_heading(ok=best is not None),
+        "device_id": tuning.device_id,
+        "shapes": [{name: list(array.shape) for name, array in feed.items()} for feed in feeds],
+        "results": [_result_to_json(result, tuning) for result in tuning.results],
+        "best": _result_to_json(best, tuning) if best else None,
+        "decided_by": f"{tuning.measure}_ms" if best else None,
+        "message": verdict(tuning) if best else None,
+        "notes": notes(tuning),
+        "cpu_operators": doctor_report.to_json(operators),
+        "problems": problems_to_json(tuning.problems),
+    }
+
+
+def call_to_paste(candidate: Candidate, model: str, device_id: int | None) -> str:
+    """Return the Python code that creates a session as a candidate does."""
+    if candidate.options is None:
+        return CPU_CALL.format(model=repr(model), provider=repr(CPU))
+    arguments = [repr(model)]
+    if device_id:
+        arguments.append(f"device_id={device_id}")
+    if candidate.options:
+        arguments.append(f"provider_options={candidate.options!r}")
+    template = GRAPH_CALL if candidate.uses_cuda_graph else GPU_CALL
+    return template.format(arguments=", ".join(arguments), device=device_id)
+
+
+def verdict(tuning: Tuning) -> str:
+    """Return the sentence that says which candidate is best."""
+    return f"{VERDICT_OPENINGS[tuning.measure]}, {_name_the_winner(tuning.results, tuning.measure)}"
+
+
+def notes(tuning: Tuning) -> list[str]:
+    """Return the sentences that qualify the verdict."""
+    best, workload, results = tuning.best, tuning.workload, tuning.results
+    if best is None or workload is None:
+        return []
+    sentences = []
+
+    other: Measure = "steady" if tuning.measure == "new_shape" else "new_shape"
+    was_measured = choice.cpu_result(results).spread(other) is not None
+    if was_measured and choice.best(results, other).candidate != best.candidate:
+        sentences.append(f"{ALTERNATIVE_OPENINGS[other]}, {_name_the_winner(results, other)}")
+
+    search = (best.candidate.options or {}).get(CONV_SEARCH_OPTION)
+    if search in CONV_SEARCH_DRAWBACKS:
+        sentences.append(CONV_SEARCH_DRAWBACKS[search])
+
+    count = len(workload.expected[0]) - len(workload.stable_outputs)
+    if count:
+        sentences.append(f"The CPU's own results vary, so {count} of the outputs are not compared.")
+    return sentences
+
+
+def _name_the_winner(results: Sequence[Result], measure: Measure) -> str:
+    """Return the end of a sentence that names the best by a measure, and compares its time."""
+    best, cpu = choice.best(results, measure), choice.cpu_result(results)
+    if best.candidate != ON_CPU:
+        return f"the best is [{best.candidate.name}]: {_compare(best, cpu, measure)} on the CPU."
+
+    rivals = [each for each in results if each is not cpu and each.ok and each.spread(measure)]
+    if not rivals:
+        return "use the CPU: the GPU does not give its results."
+    nearest = min(rivals, key=lambda each: each.spread(measure) or ())
+    comparison = f"{_compare(cpu, nearest, measure)} for [{nearest.candidate.name}]."
+    if all(cpu.beats(rival, measure) for rival in rivals):
+        return f"the CPU is faster: {comparison}"
+    return f"the CPU is as fast, within the noise: {comparison}"
+
+
+def _compare(one: Result, other: Result, measure: Measure) -> str:
+    ours, theirs = one.spread(measure), other.spread(measure)
+    assert ours and theirs
+    return f"{_format_time(ours.median)} ms, against {_format_time(theirs.median)}"
+
+
+def _sections(tuning: Tuning) -> Iterator[tuple[str, list[str]]]:
+    """Yield the label and the rows of each section above the table."""
+    yield "Model", [tuning.model]
+    report = tuning.report
+    if report and report.ok and report.onnxruntime:
+        names = [gpu.name for gpu in report.gpus if gpu.id == report.device_id]
+        yield "ONNX Runtime", [report.onnxruntime.version]
+        yield f"GPU {report.device_id}", names
+        yield "Costly", operator_rows(report.costly_operators)
+    if tuning.workload:
+        yield "Inputs", list(dict.fromkeys(map(_format_shapes, tuning.workload.feeds)))
+        yield "Also tried", list(map(_format_shapes, tuning.workload.extra_feeds))
+
+
+def _table_row(result: Result) -> Sequence[str]:
+    """Return a result's cell under each of the headings."""
+    if result.error:
+        return result.candidate.name, "failed", "", "", ""
+    remark = ", other results" if result.has_wrong_outputs else ""
+    spreads = result.spread("first_run"), result.spread("new_shape"), result.spread("steady")
+    return result.candidate.name, *map(_format_spread, spreads), f"{result.distance:.1g}{remark}"
+
+
+def _align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _format_shapes(feed: Feed) -> str:
+    return ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+
+
+def _format_spread(spread: Spread | None) -> str:
+    if spread is None:
+        return "-"
+    median, least, most = map(_format_time, spread)
+    return f"{median} ({least}-{most})"
+
+
+def _format_time(milliseconds: float) -> str:
+    return f"{milliseconds:.3g}" if milliseconds < 100 else f"{milliseconds:.0f}"
+
+
+def _result_to_json(result: Result, tuning: Tuning) -> dict[str, object]:
+    """Return the data of one result. JSON has no infinity, so such a distance becomes None."""
+    distance = result.distance
+    return {
+        "name": result.candidate.name,
+        "device": "cpu" if result.candidate.options is None else "gpu",
+        "provider_options": dict(result.candidate.options or {}),
+        "first_run_ms": doctor_report.to_json(result.spread("first_run")),
+        "new_shape_ms": doctor_report.to_json(result.spread("new_shape")),
+        "steady_ms": doctor_report.to_json(result.spread("steady")),
+        "distance": distance if distance is not None and math.isfinite(distance) else None,
+        "ok": result.ok,
+        "problems": problems_to_json([result.error] if result.error else []),
+        "call": call_to_paste(result.candidate, tuning.model, tuning.device_id),
+    }

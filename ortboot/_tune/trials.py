@@ -1,0 +1,224 @@
+"""Running and timing the model. Any of this may crash, so it is meant for a child process."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+
+import numpy
+
+from ortboot._api import create_session
+from ortboot._doctor.placement import Input, inputs_of
+from ortboot._errors import Failure, OrtbootError, Problem
+from ortboot._explain import ExplainFailures
+from ortboot._libraries.plan import LibraryRequest
+from ortboot._session import create, failures
+from ortboot._session.request import SessionRequest
+from ortboot._system import child
+from ortboot._tune.choice import Candidate, Timing
+from ortboot._tune.inputs import Feed, shapes_of, with_other_shapes
+
+if TYPE_CHECKING:
+    from ortboot._session.protocols import Session
+
+Outputs = Sequence[Any]
+
+MIN_NEW_SHAPES = 3  # This many are timed after the first shape, if the model takes them.
+STEADY_SECONDS = 0.3
+ROUNDING_DISTANCE = 0.0001  # Two runs on the CPU that differ by more have a random output.
+
+
+class Workload(NamedTuple):
+    """The model, and what every candidate is given to run.
+
+    Attributes:
+        feeds: The inputs that the user asked for.
+        extra_feeds: Inputs of further shapes, which serve only to time a new shape.
+        expected: The CPU's outputs for each of `feeds`.
+        stable_outputs: The indexes of the outputs that are the same in every run on the CPU.
+    """
+
+    model: str
+    feeds: Sequence[Feed]
+    extra_feeds: Sequence[Feed] = ()
+    expected: Sequence[Outputs] = ()
+    stable_outputs: Sequence[int] = ()
+
+
+def read_inputs(model: str) -> tuple[Input, ...]:
+    """Return the inputs that a model takes."""
+    child.report_progress("loading the model on the CPU")
+    return inputs_of(_cpu_session(model))
+
+
+def add_cpu_results(workload: Workload) -> Workload:
+    """Run the model on the CPU, and add its outputs and further shapes that it is seen to take."""
+    child.report_progress("running the model on the CPU")
+    session = _cpu_session(workload.model)
+    runner = _Runner(session, "CPU")
+    expected = [runner.run(feed) for feed in workload.feeds]
+    distances = map(distance, runner.run(workload.feeds[0]), expected[0])
+    stable = [index for index, each in enumerate(distances) if each <= ROUNDING_DISTANCE]
+
+    shapes = {shapes_of(feed) for feed in workload.feeds}
+    extra_feeds = []
+    for feed in with_other_shapes(inputs_of(session), workload.feeds[0]):
+        if len(shapes) > MIN_NEW_SHAPES:
+            break
+        if shapes_of(feed) not in shapes and runner.accepts(feed):
+            shapes.add(shapes_of(feed))
+            extra_feeds.append(feed)
+    return workload._replace(extra_feeds=extra_feeds, expected=expected, stable_outputs=stable)
+
+
+def time_candidate(workload: Workload, candidate: Candidate, device_id: int) -> Timing:
+    """Create a session in the way that a candidate says, and time it."""
+    child.report_progress("creating the session")
+    if candidate.options is None:
+        session = _cpu_session(workload.model)
+    else:
+        session = create_session(workload.model, device_id, provider_options=candidate.options)
+
+    child.report_progress("running the model")
+    if candidate.uses_cuda_graph:  # A graph is captured for one shape.
+        return _time(_GraphRunner(session, device_id), workload._replace(extra_feeds=()))
+    return _time(_Runner(session, "CPU" if candidate.options is None else "GPU"), workload)
+
+
+def distance(output: Any, expected: Any) -> float:
+    """Return how far an output is from the expected one, where 0 means that they are equal.
+
+    For floats, it is the norm of the difference divided by the norm of `expected`. For other types,
+    it is the share of values that differ. For a list, it is the greatest among its items.
+    """
+    if isinstance(expected, dict):
+        if not isinstance(output, dict) or output.keys() != expected.keys():
+            return math.inf
+        in_order = [output[key] for key in expected]
+        return _array_distance(numpy.array(in_order), numpy.array(list(expected.values())))
+    if isinstance(expected, list):
+        if not isinstance(output, list) or len(output) != len(expected):
+            return math.inf
+        return max(map(distance, output, expected), default=0.0)
+    return _array_distance(numpy.asarray(output), numpy.asarray(expected))
+
+
+class _Runner:
+    """Runs a session on the "CPU" or the "GPU", and explains an error of ONNX Runtime's."""
+
+    def __init__(self, session: Any, device: str) -> None:
+        self._session, self._device = session, device
+
+    def run(self, feed: Feed) -> Outputs:
+        """Return the outputs for a feed, or raise an OrtbootError if the model fails on it."""
+        try:
+            return self._run(feed)
+        except Exception as error:
+            if not failures.is_from_ort(error):
+                raise
+            summary = f"The model fails on the {self._device} with these inputs."
+            with ExplainFailures():
+                raise Failure(Problem("session-failed", summary, (str(error),))) from error
+
+    def accepts(self, feed: Feed) -> bool:
+        """Return whether the model runs with a feed."""
+        try:
+            self.run(feed)
+        except OrtbootError:
+            return False
+        return True
+
+    def milliseconds(self, *feeds: Feed) -> float:
+        """Return the mean time of a run, which ends only when the outputs are on the host."""
+        start = time.perf_counter()
+        for feed in feeds:
+            self.run(feed)
+        return (time.perf_counter() - start) * 1000 / len(feeds)
+
+    def _run(self, feed: Feed) -> Outputs:
+        outputs: Outputs = self._session.run(None, feed)
+        return outputs
+
+
+class _GraphRunner(_Runner):
+    """Replays a CUDA graph, whose inputs and outputs must keep their addresses.
+
+    It does the same as the call that tune prints.
+    """
+
+    def __init__(self, session: Any, device_id: int) -> None:
+        super().__init__(session, "GPU")
+        self._device_id = device_id
+        self._binding = session.io_binding()
+        self._inputs: dict[str, Any] = {}
+
+    def _run(self, feed: Feed) -> Outputs:
+        if not self._inputs:
+            self._bind(feed)
+        for name, array in feed.items():
+            self._inputs[name].update_inplace(array)
+        self._session.run_with_iobinding(self._binding)
+        return list(self._binding.copy_outputs_to_cpu())
+
+    def _bind(self, feed: Feed) -> None:
+        from onnxruntime import OrtValue
+
+        for name, array in feed.items():
+            self._inputs[name] = OrtValue.ortvalue_from_numpy(array, "cuda", self._device_id)
+            self._binding.bind_ortvalue_input(name, self._inputs[name])
+        for output in self._session.get_outputs():
+            self._binding.bind_output(output.name, "cuda", self._device_id)
+
+
+def _cpu_session(model: str) -> Session:
+    with ExplainFailures():
+        return create.open_on_cpu(SessionRequest(0, LibraryRequest(), model=model))
+
+
+def _time(runner: _Runner, workload: Workload) -> Timing:
+    """Time the first run of each shape, then warm runs, and then the further shapes."""
+    first_run_by_shape: dict[object, float] = {}
+    for feed in workload.feeds:
+        first_run_by_shape.setdefault(shapes_of(feed), runner.milliseconds(feed))
+
+    deadline = time.perf_counter() + STEADY_SECONDS
+    warm_runs = [runner.milliseconds(*workload.feeds)]
+    while time.perf_counter() < deadline:
+        warm_runs.append(runner.milliseconds(*workload.feeds))
+    # The outputs are checked only now, as a CUDA graph can be right at first and wrong later.
+    greatest_distance = _greatest_distance(runner, workload)
+
+    first_run, *new_shapes = first_run_by_shape.values()
+    new_shapes += [runner.milliseconds(feed) for feed in workload.extra_feeds]
+    new_shape = statistics.median(new_shapes) if new_shapes else None
+    return Timing(first_run, new_shape, statistics.median(warm_runs), greatest_distance)
+
+
+def _greatest_distance(runner: _Runner, workload: Workload) -> float:
+    """Run each feed, and return the greatest distance of a stable output from the CPU's."""
+    distances = [0.0]
+    for feed, expected in zip(workload.feeds, workload.expected):
+        outputs = runner.run(feed)
+        if len(outputs) != len(expected):
+            distances.append(math.inf)
+        else:
+            distances += [distance(outputs[i], expected[i]) for i in workload.stable_outputs]
+    return max(distances)
+
+
+def _array_distance(output: numpy.ndarray, expected: numpy.ndarray) -> float:
+    """Return the distance between two arrays, whose NaNs and infinities have to match exactly."""
+    if output.shape != expected.shape:
+        return math.inf
+    if expected.dtype.kind != "f":
+        return float(numpy.mean(output != expected)) if expected.size else 0.0
+    finite = numpy.isfinite(expected)
+    if not numpy.array_equal(output[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    ours, theirs = output[finite].astype("float64"), expected[finite].astype("float64")
+    difference, size = float(numpy.linalg.norm(ours - theirs)), float(numpy.linalg.norm(theirs))
+    if difference == 0:
+        return 0.0
+    return difference / size if size > 0 and math.isfinite(difference) else math.inf
