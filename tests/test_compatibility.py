@@ -161,6 +161,9 @@ def test_public_names():
         "Plan",
         "Report",
         "SlowModelWarning",
+        "ErrorCode",
+        "Device",
+        "ProviderOptions",
     }
     assert set(ortboot.__all__) == expected and all(getattr(ortboot, name) for name in expected)
     assert {name for name in dir(ortboot) if name[0] != "_"} == expected
