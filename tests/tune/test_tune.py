@@ -1,15 +1,32 @@
 """`ortboot tune`, on a stand-in whose faults and delays are set."""
 
 import json
+import runpy
+import sys
 
 import numpy
 from onnx import helper
-from support import models
+from support import models, native
 from support.process import codes
 
+from ortboot import _cli
 
-def tune(machine, *words, status=0, **env):
-    done = machine.cli("tune", "model.onnx", "--json", *words, **env)
+
+def tune(machine, *words, **env):
+    """Run `ortboot tune` briefly and in a single process, in place of a dozen."""
+
+    def program():
+        from ortboot._system import child
+        from ortboot._tune import trials
+
+        child.call = lambda function, argument, *timeout, **keywords: function(argument)
+        trials.STEADY_SECONDS = 0.02
+        sys.exit(_cli.main(["tune", *words]))
+
+    return machine.command(machine.python, machine.script(program), **env)
+
+
+def json_of(done, status=0):
     assert done.returncode == status, done.stdout + done.stderr
     return json.loads(done.stdout)
 
@@ -18,30 +35,72 @@ def by_name(report):
     return {result["name"]: result for result in report["results"]}
 
 
+def printed_call(done):
+    """Return the code with which the text ends."""
+    return done.stdout.partition("ms, against")[2].partition("\n\n")[2]
+
+
+def link_extension_to_cudart(machine):
+    """Make ONNX Runtime's extension module need the CUDA runtime, as that of 1.27 does.
+
+    A stand-in takes the module's name, and links both. Python finds the entry point through it.
+    """
+    [extension] = machine.capi.glob("onnxruntime_pybind11_state*.so")
+    real = str(extension.resolve())
+    native.library(machine.capi, extension.name, needs=["libcudart.so.12"], flags=[real])
+
+
 def test_gpu_wins_and_its_call_runs_and_nothing_is_stored(working):
+    def run_the_call():
+        session = runpy.run_path("call.py")["session"]
+        return session.get_provider_options()["CUDAExecutionProvider"]["device_id"]
+
     models.save(models.absolute(rows="rows"), working)
     numpy.savez(working.home / "real.npz", numpy.ones((2, 64)))
-    before = {*working.home.iterdir(), working.home / "driver.log"}
-    done = working.cli("tune", "model.onnx", "--inputs=real.npz", "--device=1", FAKE_RUN="cpu:slow")
+    before = {*working.home.iterdir(), working.home / "driver.log", working.home / "script.py"}
+    done = tune(working, "model.onnx", "--inputs=real.npz", "--device=1", FAKE_RUN="cpu:slow")
     assert done.returncode == 0 and set(working.home.iterdir()) == before, done.stderr
     assert "round 3 of 3: GPU" in done.stderr and "Also tried    x [3, 64]" in done.stdout
-
-    _, _, call = done.stdout.partition("ms, against")[2].partition("\n\n")
     assert "Once warm, the best is [GPU]" in done.stdout
-    device = "session.get_provider_options()['CUDAExecutionProvider']['device_id']"
-    assert working.run(f"{call}\ntell({device})") == "1"
+
+    working.write(working.home / "call.py", printed_call(done))
+    assert working.run(run_the_call) == "1"
+
+
+def test_cpu_wins_and_its_call_runs_where_the_import_needs_cuda(working):
+    link_extension_to_cudart(working)
+    plain_import = working.command(working.python, "-m", "onnxruntime")
+    assert "ImportError: libcudart.so.12" in plain_import.stderr
+
+    models.save(models.absolute(), working)
+    done = tune(working, "model.onnx", FAKE_RUN="gpu:slow")
+    assert done.returncode == 0 and "Once warm, the CPU is" in done.stdout, done.stderr
+
+    working.write(working.home / "call.py", printed_call(done))
+    providers = working.run(lambda: runpy.run_path("call.py")["session"].get_providers())
+    assert providers == ["CPUExecutionProvider"]
 
 
 def test_precision_is_tried_if_the_results_differ(working):
     models.save(models.absolute(), working)
-    report = tune(working, FAKE_RUN="cpu:slow gpu:wrong use_tf32=0:")
+    faults = "cpu:slow gpu:wrong use_tf32=0:"
+    report = json_of(tune(working, "model.onnx", "--json", FAKE_RUN=faults))
     assert report["best"]["provider_options"] == {"use_tf32": False}
     assert not by_name(report)["GPU"]["ok"] and 0.09 < by_name(report)["GPU"]["distance"] < 0.11
 
 
 def test_crash_of_every_candidate_is_a_problem(working):
+    """Here the children are real, but there is only one round of them."""
+
+    def program():
+        from ortboot._tune import command
+
+        command.ROUNDS = 1
+        sys.exit(_cli.main(["tune", "model.onnx", "--json"]))
+
     models.save(models.absolute(), working)
-    report = tune(working, status=1, FAKE_RUN="gpu:abort")
+    done = working.command(working.python, working.script(program), FAKE_RUN="gpu:abort")
+    report = json_of(done, status=1)
     assert (report["ok"], report["best"], codes(report)) == (False, None, ["crashed"])
     assert by_name(report)["CPU"]["ok"] and "SIGABRT" in report["problems"][0]["message"]
 
@@ -49,23 +108,25 @@ def test_crash_of_every_candidate_is_a_problem(working):
 def test_random_output_is_not_held_against_the_gpu(working):
     nodes = [helper.make_node("RandomNormalLike", ["x"], ["y"])]
     models.save(models.build(nodes, {"x": (64,)}, {"y": (64,)}), working)
-    report = tune(working, FAKE_RUN="cpu:slow")
+    report = json_of(tune(working, "model.onnx", "--json", FAKE_RUN="cpu:slow"))
     assert report["best"]["name"] == "GPU" and "are not compared" in report["notes"][0]
+    assert "GPU, no TF32" not in by_name(report)
 
 
 def test_free_dimension_is_a_wrong_call_even_with_no_gpu(working):
     models.save(models.absolute(rows="rows"), working)
-    done = working.cli("tune", "model.onnx", "--json", FAKE_GPUS=0)
+    done = tune(working, "model.onnx", "--json", FAKE_GPUS=0)
     assert (done.returncode, done.stdout) == (2, "") and "input x [rows, 64]" in done.stderr
 
 
 def test_problem_of_the_machine_comes_with_its_fix(working):
-    report = tune(working, status=1, CUDA_VISIBLE_DEVICES="")
+    report = json_of(tune(working, "model.onnx", "--json", CUDA_VISIBLE_DEVICES=""), status=1)
     assert report["problems"][0]["fix"] == ["unset CUDA_VISIBLE_DEVICES"]
     assert (report["results"], report["best"]) == ([], None)
 
 
 def test_problem_of_the_model(working):
+    """Here the error has to come back from a real child."""
     done = working.cli("tune", "absent.onnx")
     assert done.returncode == 1 and "[bad-model] The model 'absent.onnx' does not" in done.stdout
 
@@ -74,5 +135,5 @@ def test_inputs_that_the_model_refuses(working):
     nodes = [helper.make_node("Reshape", ["x", "shape"], ["y"])]
     model = models.build(nodes, {"x": ("n",)}, {"y": None}, {"shape": numpy.array([2, -1])})
     models.save(model, working)
-    [problem] = tune(working, "--shape=3", status=1)["problems"]
+    [problem] = json_of(tune(working, "model.onnx", "--json", "--shape=3"), status=1)["problems"]
     assert problem["message"].startswith("The model fails on the CPU with these inputs.")
