@@ -14,7 +14,9 @@ from support.world import World
 # A plain `pytest` runs every test that stays in its own process, and the stand-in tests of these
 # files. Other stand-in tests get the marker `slow`. Keep the whole within a minute on two cores.
 MAIN_PATH = {
+    "driver/test_driver.py",
     "libraries/test_preload.py",
+    "libraries/test_search.py",
     "session/test_checks.py",
     "session/test_patch.py",
     "session/test_session.py",
@@ -67,8 +69,8 @@ def pytest_collection_modifyitems(items):
     """Mark the tests that need a made-up machine as slow, except those of the main path."""
     main_path = {TESTS / name for name in MAIN_PATH}
     for item in items:
-        is_off_the_path = item.path not in main_path or "installed_release" in item.fixturenames
-        if "linux_with_gcc" in item.fixturenames and is_off_the_path:
+        is_off_the_path = "world" in item.fixturenames and item.path not in main_path
+        if is_off_the_path or "installed_release" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
 
 

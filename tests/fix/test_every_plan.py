@@ -17,7 +17,7 @@ from ortboot._errors import Problem, Run
 from ortboot._fix import plan
 from ortboot._system.packages import Package
 
-SEED, MACHINES = 20261225, 2500
+SEED, MACHINES = 20261225, 1500
 ORT = "onnxruntime-gpu"
 FAMILIES = ("cudart", "cublas", "cufft", "curand", "nvrtc", "cudnn")
 

@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 from support import machine, models, native, ocr
 from support.inside import attempt, in_a_fork, mapped
+from support.ocr import read_with_rapidocr
 from support.process import told
 
 import ortboot
@@ -406,20 +407,6 @@ def test_fresh_start_ups(gpu, start_up):
     script, count = gpu.script(start_up), int(os.environ.get("ORTBOOT_TEST_STARTS", 1))
     results = ThreadPoolExecutor(4).map(lambda _: gpu.command(gpu.python, script), range(count))
     assert {provider for done in results for provider in told(done)} == {CUDA}
-
-
-def read_with_rapidocr(phrase, **arguments):
-    """Draw a phrase and read it back. Return the text, and the sessions that RapidOCR made."""
-    import numpy
-    from PIL import Image, ImageDraw, ImageFont
-    from rapidocr import RapidOCR
-
-    image = Image.new("RGB", (640, 160), "white")
-    ImageDraw.Draw(image).text((30, 50), phrase, "black", ImageFont.load_default(56))
-    engine = RapidOCR(**arguments)
-    text = " ".join(engine(numpy.array(image)).txts)
-    steps = (engine.text_det, engine.text_cls, engine.text_rec)
-    return text, [step.session.session for step in steps]
 
 
 def test_rapidocr_with_one_added_line(gpu):

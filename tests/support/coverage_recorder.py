@@ -20,6 +20,7 @@ del sys.path[0], sys.modules["tracer"]
 
 arcs_by_file = {}
 dispositions = {}
+tracers = []  # A tracer that is freed stops the tracing of whichever thread frees it.
 
 
 def should_trace(filename, frame):
@@ -42,6 +43,7 @@ def trace_this_thread():
     tracer.concur_id_func = tracer.should_start_context = tracer.switch_context = None
     tracer.check_include = tracer.disable_plugin = tracer.warn = None
     tracer.file_tracers = {}
+    tracers.append(tracer)
     return tracer.start()
 
 
