@@ -28,7 +28,7 @@ SIGNATURES = {
     "patch": "(device_id=None, *, override_cpu=False, provider_options=None, fallback=None, "
     "search_paths=())",
     "unpatch": "()",
-    "diagnose": "(model=None, device_id=0, *, provider_options=None, search_paths=())",
+    "diagnose": "(model=None, device_id=None, *, provider_options=None, search_paths=())",
 }
 CODES = {
     *("bad-option", "bad-model", "bad-device-id"),

@@ -5,6 +5,7 @@ Left to itself, ONNX Runtime drops a provider or an option that fails, and carri
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Mapping
 
 from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS, OPTIONS, TENSORRT
@@ -27,16 +28,12 @@ def session(
     """Create and verify a session. With no `providers`, it gets those of `sess_options`."""
     is_a_class = isinstance(ort.InferenceSession, type)
     session_class = ort.InferenceSession if is_a_class else own_class(ort)
-    names, values = provider_lists(ort, providers)
-    new = session_class.__new__(session_class)
+    lists = provider_lists(ort, providers)
 
     # Other code may have wrapped the constructor, and may drop arguments or put in its own. So the
     # providers are passed to the method beneath it.
-    def create(_names: object, _values: object, *more: object, **keywords: object) -> None:
-        new.disable_fallback()
-        session_class._create_inference_session(new, names, values, *more, **keywords)
-
-    new._create_inference_session = create
+    new = session_class.__new__(session_class)
+    new._create_inference_session = functools.partial(_create_with, new, lists)
     try:
         session_class.__init__(new, model, sess_options=sess_options, providers=list(providers))
     finally:
@@ -120,6 +117,19 @@ def config_entry(sess_options: SessionOptions | None, key: str) -> str | None:
         if not raised_in(error, "ortboot"):  # The native call has no frame of its own.
             raise
         return None
+
+
+def _create_with(
+    new: Session,
+    lists: tuple[object, object],
+    _names: object,
+    _values: object,
+    *more: object,
+    **keywords: object,
+) -> None:
+    """Call `_create_inference_session` with our lists of providers in place of the given ones."""
+    new.disable_fallback()
+    type(new)._create_inference_session(new, *lists, *more, **keywords)
 
 
 def _providers_in_this_build(ort: Ort, providers: Providers) -> list[str]:

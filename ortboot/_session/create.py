@@ -117,6 +117,9 @@ def call_constructor(ort: Ort, request: SessionRequest, constructor: Constructor
     with state.gate.shared():
         try:
             return failures.retry_during_capture(constructor, ort, request)
+        except Failure as failure:
+            failures.release_frames(failure)
+            raise
         except Exception as error:
             if not failures.is_from_ort(error):
                 raise
