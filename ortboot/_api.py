@@ -157,12 +157,10 @@ def create_session(
                     _validate_in_child(request)
                 session = create.open_on_gpu(request, create.new_session)
         except Failure as failure:
-            if not (may_fall_back and cpu_could_help(failure) and _cpu_is_safe(failure, request)):
+            if not (may_fall_back and cpu_could_help(failure)):
                 raise
-            session = create.open_on_cpu(request)
-            warn_of_fallback(failure, request.libraries)
-        else:
-            create.finish(session, request)
+            return _fall_back_to_cpu(request, failure)
+        create.finish(session, request)
         return session
 
 
@@ -359,15 +357,18 @@ def _validate_in_child(request: SessionRequest) -> None:
     isolated.validate(request)
 
 
-def _cpu_is_safe(failure: Failure, request: SessionRequest) -> bool:
-    """Return False if what crashed a child would also crash a CPU session in this process."""
-    from ortboot._session import runtime
+def _fall_back_to_cpu(request: SessionRequest, failure: Failure) -> onnxruntime.InferenceSession:
+    """Return a CPU session with a warning, or raise the failure if the CPU would crash too."""
+    from ortboot._session import create, runtime
 
-    if failure.problem.code != "crashed" or runtime.is_imported():
-        return True
-    from ortboot._session import isolated
+    if failure.problem.code == "crashed" and not runtime.is_imported():
+        from ortboot._session import isolated
 
-    return isolated.cpu_is_safe(request.libraries)
+        if not isolated.cpu_is_safe(request.libraries):
+            raise failure
+    session = create.open_on_cpu(request)
+    warn_of_fallback(failure, request.libraries)
+    return session
 
 
 def _cuda_request(device_id: Device, options: dict[str, object]) -> SessionRequest:
