@@ -55,7 +55,7 @@ class Wheel(NamedTuple):
 
 
 class Index:
-    """What pip finds of one package for one platform."""
+    """The releases that pip finds of one package for one platform."""
 
     def __init__(self, home, package, platform):
         self.home, self.package, self.platform = home, package, platform
@@ -117,7 +117,7 @@ def glibc_of(name):
 
 
 def containers_of(library):
-    """What `gpu_code` gives, but with the entries of each container kept together."""
+    """Return what `gpu_code` does, but with the entries of each container kept together."""
     entries = fatbin._entries
     with mock.patch.object(fatbin, "_entries", lambda *where: [set(entries(*where))]):
         return list(fatbin.gpu_code(library))
@@ -153,7 +153,7 @@ def check_pythons(row, pythons, of_newest):
 
 
 def check_row(index, row, wanted):
-    """Each release that was read, and what is wrong with the row's account of it."""
+    """Yield each release that was read, and what is wrong with the row's account of it."""
     releases = index.releases(row.first, row.below)
     if not releases:
         yield f">={row.first}", ["the index has no release in this row"]

@@ -38,6 +38,7 @@ def test_rapidocr_fails_loudly(home):
         assert done.returncode == 1 and "[driver-missing]" in done.stderr
 
 
+@pytest.mark.large
 def test_piper_is_named_for_the_cpu_wheel_and_then_fails_loudly(home):
     def load_voice():
         from huggingface_hub import hf_hub_download

@@ -54,7 +54,7 @@ def numpy_2_with_an_old_runtime(home, pip):
         (gutted, "uv"),
         (numpy_2_with_an_old_runtime, "uv"),
         pytest.param(no_cudnn, "pip", marks=pytest.mark.large),
-        (gutted, "pip"),
+        pytest.param(gutted, "pip", marks=pytest.mark.large),
         (numpy_2_with_an_old_runtime, "pip"),
     ],
 )

@@ -21,7 +21,7 @@ FREEZERS = {
 @pytest.mark.parametrize(
     "freezer",
     [
-        pytest.param("PyInstaller", marks=pytest.mark.wheels),
+        pytest.param("PyInstaller", marks=[pytest.mark.wheels, pytest.mark.large]),
         pytest.param("nuitka", marks=pytest.mark.nuitka),
     ],
 )

@@ -51,6 +51,7 @@ def test_report_1_wheels_that_torch_2_6_installs(home):
     assert_provider_loads_with_torch_in_any_order(stack)
 
 
+@pytest.mark.large
 def test_torch_for_another_cuda_major(home):
     cuda_13 = [f"nvidia-{name}==13.*" for name in ("cublas", "cuda-runtime", "cuda-nvrtc")]
     stack = Stack(home, "onnxruntime-gpu==1.32.0", "torch==2.6.0").add_driver()
@@ -215,6 +216,7 @@ def preload_with_tensorrt():
     ortboot.preload(tensorrt=True)
 
 
+@pytest.mark.large
 def test_release_that_was_imported_too_early_and_tensorrt(home):
     def import_too_early():
         import_onnxruntime()
@@ -227,6 +229,7 @@ def test_release_that_was_imported_too_early_and_tensorrt(home):
     assert stack.preload({"tensorrt": True})["libnvinfer.so.8"][1] == "wheel"
 
 
+@pytest.mark.large
 def test_tensorrt_that_the_provider_links(home):
     stack = Stack.of(home, "1.16.3", "tensorrt==8.5.3.1", python="3.8").add_driver()
     assert not stack.provider_loads(ortboot.preload, kind="tensorrt")

@@ -39,7 +39,8 @@ def provider_loads():
 
 
 def add_ort(windows, cuda=12):
-    capi = (windows.install().home / PROVIDER).parent
+    (windows.site / "packaging").symlink_to(machine.installed("packaging"))
+    capi = (windows.home / PROVIDER).parent
     files = native.names(cuda, "windows")
     needs = [files["cublas"], files["cudart"], f"cudnn64_{8 if cuda < 12 else 9}.dll"]
     native.library(
