@@ -38,8 +38,11 @@ def _compiler(system):
 
 
 @functools.lru_cache(maxsize=None)
-def _compile(name, needs, source, flags):
-    """Return the path of a compiled library, which callers copy."""
+def _compile(name, needs, source, flags, linked_content=()):
+    """Return the path of a compiled library, which callers copy.
+
+    `linked_content` only tells apart two calls whose flags name a file that has changed.
+    """
     system = "windows" if name.endswith(".dll") else "linux"
     calls = [function(need) for need in needs if need not in libraries.DRIVER_NAMES.values()]
     declarations = [f"int {call}(void);" for call in calls]
@@ -50,6 +53,8 @@ def _compile(name, needs, source, flags):
     command = [compiler, "-shared", "-fPIC", "-s", "a.c", "-o", name]
     if system == "linux":
         command += [f"-Wl,-soname,{name}", "-Wl,--no-as-needed"]
+    else:
+        command.append("-static-libgcc")  # Otherwise a thread-local variable needs mingw's DLL.
     command += [*(_compile(need, (), "", ()) for need in needs), *flags]
 
     def build(folder):
@@ -69,7 +74,8 @@ def library(folder, name, needs=(), source="", flags=()):
     path.parent.mkdir(parents=True, exist_ok=True)
     if os.path.lexists(path):
         path.unlink()
-    shutil.copy(_compile(name, tuple(needs), source, tuple(flags)), path)
+    linked_content = tuple(Path(flag).read_bytes() for flag in flags if os.path.isfile(flag))
+    shutil.copy(_compile(name, tuple(needs), source, tuple(flags), linked_content), path)
     return path
 
 

@@ -192,7 +192,7 @@ def test_child_never_outlives_its_parent(working):
 
     def kill_the_parent():
         parent, log = subprocess.Popen([sys.executable, script]), Path("calls")
-        while not (log.exists() and log.read_text()):
+        while parent.poll() is None and not (log.exists() and log.read_text()):
             time.sleep(0.1)
         synchronize, kernel32 = 0x100000, ctypes.windll.kernel32
         child = kernel32.OpenProcess(synchronize, False, int(log.read_text().split()[0]))
