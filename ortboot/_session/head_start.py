@@ -11,7 +11,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from typing import Any, Callable, Iterator
 
@@ -50,17 +50,16 @@ def running(resolution: Resolution, device_id: int | None) -> Iterator[None]:
     """
     try:
         _start(resolution, device_id, after_numpy=True)
-        yield
-        _finish()
-    except Failure:
         try:
-            _finish()
-        except Failure as hang:  # The failure that came first stands.
-            log(str(hang))
-        raise
+            yield
+        except Failure:
+            with suppress(Failure):  # If the driver hangs too, the failure that came first stands.
+                _finish()
+            raise
+        _finish()
     except BaseException:
         # After an interrupt, the end of the program must not wait long for work that may be stuck.
-        for task in state.head_start_tasks:
+        for task in list(state.head_start_tasks):
             task.is_slow = False
         raise
 
@@ -70,12 +69,13 @@ def warm_up(device_id: int | None) -> None:
     timeout_seconds()  # A wrong value is reported now, and not by whoever waits for the work.
     request = LibraryRequest()
     resolution = load.reserve(request)
-    loading = None if resolution.problems else _start(resolution, device_id, after_numpy=False)
+    if not resolution.problems:
+        _start(resolution, device_id, after_numpy=False)
     # Whoever creates a session from now on must find every library, and not half of them.
     if "onnxruntime" in sys.modules or limits.describe_memory_limits():
         load.preload(request, despite_problems=True)
-    elif loading:
-        sys.meta_path.insert(0, _ImportGate(loading))
+    elif _ImportGate not in sys.meta_path:
+        sys.meta_path.insert(0, _ImportGate)
 
 
 def load_beside_numpy(resolution: Resolution) -> None:
@@ -93,20 +93,19 @@ def finish_if_done() -> None:
         _finish()
 
 
-def _start(
-    resolution: Resolution, device_id: int | None, *, after_numpy: bool
-) -> Task[Resolution] | None:
-    """Start whichever tasks are still needed, and return the one that loads the libraries."""
+def _start(resolution: Resolution, device_id: int | None, *, after_numpy: bool) -> None:
+    """Start whichever tasks are still needed."""
     # Under a limit, the driver would take all the addresses that are left, and NumPy would exit.
     if limits.describe_memory_limits():
-        return None
+        return
     with state.head_start_lock:
-        starting, loading, gpu_is_idle = None, None, False
+        starting, gpu_is_idle = None, False
         if _driver_is_worth_starting(resolution, device_id):
             gpu_is_idle = not driver.is_in_use()  # Priming could upset the work of other code.
             starting = startup.start_in_background(device_id)
 
-        if not load.is_loaded(resolution.request):
+        loading = _running_library_task()
+        if loading is None and not load.is_loaded(resolution.request):
             function = _load_after_numpy if after_numpy else load.load_files
             loading = Task("libraries", function, resolution, is_slow=True)
             state.head_start_tasks.append(loading)
@@ -114,13 +113,10 @@ def _start(
         if starting and gpu_is_idle and device_id is not None and not resolution.waived:
             for file in filter(_is_worth_priming, resolution.files):
                 primer = Primer(device_id, file)
-                name, arguments = (
-                    f"first use of {file.name}",
-                    (primer, resolution, starting, loading),
-                )
                 state.primers.append(primer)
-                state.head_start_tasks.append(Task(name, _prime, *arguments, is_slow=True))
-        return loading
+                name = f"first use of {file.name}"
+                task = Task(name, _prime, primer, resolution, starting, loading, is_slow=True)
+                state.head_start_tasks.append(task)
 
 
 def _finish() -> None:
@@ -159,15 +155,19 @@ def _load_after_numpy(resolution: Resolution) -> Resolution:
     return load.load_files(resolution)
 
 
+def _running_library_task() -> Task[Resolution] | None:
+    tasks = [task for task in list(state.head_start_tasks) if task.name == "libraries"]
+    return next(filter(Task.is_running, tasks), None)
+
+
 class _ImportGate:
     """An import hook that finds no module, but holds back those that load the same libraries."""
 
-    def __init__(self, loading: Task[Resolution]) -> None:
-        self._loading = loading
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in ("onnxruntime", "torch"):
-            self._loading.wait()
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        loading = _running_library_task() if name in ("onnxruntime", "torch") else None
+        if loading:
+            loading.wait()
 
 
 def _is_worth_priming(file: LibraryFile) -> bool:
