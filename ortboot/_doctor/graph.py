@@ -89,7 +89,8 @@ def read(model: str | bytes) -> Graph | None:
         except Exception as error:  # The errors of onnx and protobuf have no common base class.
             log(f"the model's graph cannot be read: {error!r}")
             return None
-    return Graph(with_shapes)
+    # Where newer releases of onnx raise, older ones return an empty model.
+    return Graph(with_shapes) if with_shapes.graph.node else None
 
 
 def domain_of(proto: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
