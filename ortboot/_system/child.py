@@ -126,6 +126,7 @@ def with_logged_reason(problem: Problem) -> Problem:
     """Add the reason that ONNX Runtime logged for dropping a provider, which a child can read."""
     if _channel is None or problem.code != "cpu-fallback":
         return problem
+    sys.stderr.flush()
     with open(STDERR, "rb", closefd=False) as output:
         errors = stderr.last_errors(stderr.read_log(output))
     if not errors:
