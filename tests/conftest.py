@@ -22,7 +22,7 @@ MAIN_PATH = {
     "session/test_session.py",
     "test_package.py",
 }
-NO_DOWNLOADS = "not (provider or wheels or wine or nuitka)"
+NO_DOWNLOADS = "not (provider or wheels or wine or large or nuitka)"
 TESTS = Path(__file__).parent
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

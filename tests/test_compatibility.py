@@ -253,7 +253,7 @@ def test_json_of_an_operator_on_the_cpu(provider):
 
 def test_json_of_tune(working):
     model = models.save(models.absolute(rows="rows"), working)
-    done = working.cli("tune", model, "--json", "--shape=1,64", "--shape=2,64", FAKE_ORT="capture")
+    done = working.tune_once(model, "--json", "--shape=1,64", "--shape=2,64", FAKE_ORT="capture")
     assert shape(json.loads(done.stdout)) == TUNE_JSON
 
 

@@ -56,7 +56,8 @@ def test_snippet(working, code):
 @pytest.mark.parametrize("line", COMMANDS)
 def test_command(working, line):
     working.write(working.home / "app.py", "import onnxruntime")
-    done = working.cli(*shlex.split(line, comments=True)[1:])
+    words = shlex.split(line, comments=True)[1:]
+    done = working.tune_once(*words[1:]) if words[0] == "tune" else working.cli(*words)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -113,6 +114,7 @@ def test_graph_recipe_is_what_tune_prints():
     assert ast.dump(ast.parse(FILES["graph.py"])) == ast.dump(ast.parse(call))
 
 
+@pytest.mark.large
 def test_ray(recipes):
     if not importlib.util.find_spec("ray") or recipes.command(*offline.WRAPPER, "true").returncode:
         pytest.skip("needs Ray, and unshare to keep it off the network")

@@ -55,6 +55,7 @@ def test_which_gpus_a_target_serves(target, runs, does_not):
     assert [arch for arch in runs + does_not if target.runs_on(arch)] == runs
 
 
+@pytest.mark.slow
 @oracles.seeded
 @given(st.data())
 def test_damage_raises_nothing_else_and_takes_little_memory(data):

@@ -59,6 +59,18 @@ class Environment:
         """Run `python -m ortboot`."""
         return self.command(self.python, "-m", "ortboot", *words, **env)
 
+    def tune_once(self, *words, **env):
+        """Run `ortboot tune` with one process for each candidate, where it would repeat them."""
+
+        def program():
+            from ortboot._cli import main
+            from ortboot._tune import command
+
+            command.ROUNDS = 1
+            raise SystemExit(main())
+
+        return self.command(self.python, self.script(program), "tune", *words, **env)
+
     def doctor(self, *words, **env):
         """Return the doctor's report."""
         done = self.cli("doctor", "--json", *words, **env)
