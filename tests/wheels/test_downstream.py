@@ -20,6 +20,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
+@pytest.mark.large
 def test_rapidocr_fails_loudly(home):
     def app():
         text, sessions = read_with_rapidocr(PHRASE)
@@ -99,6 +100,7 @@ def test_run_reaches_a_console_script_and_uvicorns_workers(home, installed_relea
     assert answer.endswith(json.dumps(expected)) and server.returncode == 0
 
 
+@pytest.mark.large
 def test_tensorrt_rtx_registers_after_preload(home):
     stack = Stack(home, "onnxruntime==1.32.0", "onnxruntime-ep-nv-tensorrt-rtx-cu13==0.5.0")
     [library] = stack.site.glob("onnxruntime_ep_*/libonnxruntime_providers_*")
@@ -123,6 +125,7 @@ def test_tensorrt_rtx_registers_after_preload(home):
     assert stack.run(preload_and_register) == "registered"
 
 
+@pytest.mark.large
 def test_genai_finds_its_libraries_after_preload(home):
     stack = Stack.of(home, "1.32.0", "onnxruntime-genai-cuda==0.18.0")
     [library] = stack.site.glob("onnxruntime_genai/libonnxruntime-genai-cuda.so")

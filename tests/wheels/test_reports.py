@@ -38,6 +38,7 @@ def assert_provider_loads_with_torch_in_any_order(stack):
     assert stack.provider_loads(use_torchs_cudnn, ortboot.preload)
 
 
+@pytest.mark.large
 def test_report_1_wheels_that_torch_2_6_installs(home):
     def without_ortboot():
         import torch  # noqa: F401
@@ -168,6 +169,7 @@ def test_preload_leaves_the_driver_alone(home):
     assert not (home / "calls").exists()
 
 
+@pytest.mark.large
 def test_cuda_pathfinder_agrees_and_follows(home):
     stack = Stack.of(home, "1.32.0", "cuda-pathfinder")
 
@@ -236,6 +238,7 @@ def test_tensorrt_that_the_provider_links(home):
     assert stack.provider_loads(preload_with_tensorrt, kind="tensorrt")
 
 
+@pytest.mark.large
 def test_aarch64_wheels_are_read(home):
     stack = Stack(home)
     platform = ["--python-platform", "aarch64-manylinux_2_34", "--no-deps"]
