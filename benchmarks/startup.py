@@ -22,6 +22,7 @@ from statistics import median, quantiles
 import workloads
 
 REPO = Path(__file__).resolve().parents[1]
+MODELS = ("conv", "resnet50", "encoder")
 PLAIN = "session = onnxruntime.InferenceSession(MODEL, providers=['CUDAExecutionProvider'])"
 BASELINE = "`preload_dlls()`"
 BY_PRELOAD_DLLS = f"import onnxruntime; onnxruntime.preload_dlls(); {PLAIN}"
@@ -234,7 +235,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--models", nargs="+", choices=workloads.SHAPES, default=workloads.SHAPES)
+    parser.add_argument("--models", nargs="+", choices=workloads.SHAPES, default=MODELS)
     parser.add_argument("--folder", default=REPO / "build" / "models", help="for exported models")
     arguments = parser.parse_args()
     if set(arguments.parts) - set(parts):

@@ -3,10 +3,18 @@
 import os
 import warnings
 
-SHAPES = {"conv": (1, 3, 224, 224), "resnet50": (1, 3, 224, 224), "encoder": (1, 128, 512)}
+SHAPES = {
+    **dict.fromkeys(("conv", "resnet50", "mobilenet"), (1, 3, 224, 224)),
+    "encoder": (1, 128, 512),
+    "upscaler": (1, 3, 540, 960),
+}
 # These take a line of text as an OCR model does: 48 pixels high, and of any width.
 ANY_WIDTH = {"resnet50-wide": (1, 3, 48, 160), "mobilenet-wide": (1, 3, 48, 160)}
+ANY_BATCH = {"resnet50-batches": (1, 3, 224, 224)}
 QUANTISED = "encoder-int8"
+# This has the sizes of all-MiniLM-L6-v2, and takes any batch of up to 512 tokens.
+BERT = "bert"
+VOCABULARY, WIDTH, HEADS, LAYERS, MAX_TOKENS = 30522, 384, 12, 6, 512
 
 
 def export(name, folder):
@@ -20,6 +28,8 @@ def export(name, folder):
         warnings.simplefilter("ignore")
         if name == QUANTISED:
             _quantise(export("encoder", folder), partial)
+        elif name == BERT:
+            _write_bert(partial)
         else:
             _write(name, partial)
     os.replace(partial, path)
@@ -30,10 +40,62 @@ def _write(name, path):
     import torch
 
     torch.manual_seed(0)
-    example = (torch.ones({**SHAPES, **ANY_WIDTH}[name]),)
+    example = (torch.ones({**SHAPES, **ANY_WIDTH, **ANY_BATCH}[name]),)
     free = {"x": {3: "width"}} if name in ANY_WIDTH else None
+    free = {"x": {0: "batch"}} if name in ANY_BATCH else free
     module = _module(name).eval()
     torch.onnx.export(module, example, path, input_names=["x"], dynamic_axes=free, dynamo=False)
+
+
+def bert_feed(batch, tokens, seed=0):
+    """Return random inputs for the BERT."""
+    import numpy
+
+    ids = numpy.random.default_rng(seed).integers(VOCABULARY, size=(batch, tokens))
+    return {"input_ids": ids, "attention_mask": numpy.ones_like(ids)}
+
+
+def _write_bert(path):
+    import torch
+    from torch import nn
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.projections = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+            self.merge = nn.Linear(WIDTH, WIDTH)
+            self.expand, self.reduce = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+            self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(2))
+
+        def forward(self, x, bias):
+            by_head = (*x.shape[:2], HEADS, WIDTH // HEADS)
+            query, key, value = (p(x).view(by_head).transpose(1, 2) for p in self.projections)
+            scores = query @ key.transpose(2, 3) * (WIDTH // HEADS) ** -0.5 + bias
+            context = (scores.softmax(-1) @ value).transpose(1, 2).reshape(*x.shape[:2], WIDTH)
+            x = self.norms[0](x + self.merge(context))
+            return self.norms[1](x + self.reduce(nn.functional.gelu(self.expand(x))))
+
+    class Bert(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = nn.Embedding(VOCABULARY, WIDTH)
+            self.positions = nn.Parameter(torch.randn(MAX_TOKENS, WIDTH))
+            self.layers = nn.ModuleList(Layer() for _ in range(LAYERS))
+
+        def forward(self, input_ids, attention_mask):
+            x = self.words(input_ids) + self.positions[: input_ids.shape[1]]
+            bias = (1.0 - attention_mask[:, None, None, :].float()) * -10000.0
+            for layer in self.layers:
+                x = layer(x, bias)
+            return x
+
+    torch.manual_seed(0)
+    feed = bert_feed(2, 32)
+    free = {name: {0: "batch", 1: "tokens"} for name in feed}
+    example, names = tuple(map(torch.from_numpy, feed.values())), list(feed)
+    torch.onnx.export(
+        Bert().eval(), example, path, input_names=names, dynamic_axes=free, dynamo=False
+    )
 
 
 def _module(name):
@@ -42,6 +104,9 @@ def _module(name):
 
     if name == "conv":
         return torch.nn.Conv2d(3, 16, 3)
+    if name == "upscaler":
+        first, last = torch.nn.Conv2d(3, 32, 3, padding=1), torch.nn.Conv2d(32, 12, 3, padding=1)
+        return torch.nn.Sequential(first, torch.nn.ReLU(), last, torch.nn.PixelShuffle(2))
     if name.startswith("resnet50"):
         return torchvision.models.resnet50()
     if name.startswith("mobilenet"):

@@ -93,11 +93,15 @@ def create_session(
     validate: bool | Literal["isolated"] = True,
     tensorrt: bool = False,
     search_paths: Paths = (),
+    keep_memory: bool = False,
 ) -> onnxruntime.InferenceSession:
     """Create an ONNX Runtime session on the GPU, or raise an error with the cause and the fix.
 
     This loads the libraries, checks the driver and the GPU, and verifies that the session has the
     providers and options that were asked for. The session never moves to the CPU by itself.
+
+    Its `run` also takes tensors of torch and CuPy, replays CUDA graphs if the option
+    `enable_cuda_graph` is set, and gives back the memory of an unusually large run.
 
     Args:
         model: The path of an ONNX model, its bytes, or an `onnx.ModelProto`.
@@ -117,6 +121,7 @@ def create_session(
             that model, but no other check.
         tensorrt: True puts TensorRT before CUDA, and raises if it cannot be used.
         search_paths: A folder, or several, to search before wheels, conda and the system.
+        keep_memory: True keeps the memory of a large run until `release_memory` is called.
 
     Returns:
         An `onnxruntime.InferenceSession`.
@@ -131,6 +136,7 @@ def create_session(
         SlowModelWarning: Heavy nodes of the model have no CUDA kernel, and run on the CPU.
     """
     with ExplainFailures(), defer_signals():
+        from ortboot._inference import attach
         from ortboot._session import create, plugin, state
         from ortboot._session import request as requests
         from ortboot._session.model import to_path_or_bytes
@@ -141,6 +147,7 @@ def create_session(
         given = requests.collect(providers, provider_options)
         request = requests.build(given, device_id, tensorrt, release)
         request = request._replace(model=source, sess_options=sess_options, validate=bool(validate))
+        request = request._replace(keep_memory=bool(keep_memory))
         request = request.with_defaults(release).with_search_paths(search_paths)
 
     # As in ONNX Runtime, providers that the call names count for more than those of sess_options.
@@ -152,16 +159,31 @@ def create_session(
         try:
             if plugin.has_own_providers(sess_options) and not names_providers:
                 session = create.open_with_own_providers(request, on_any_gpu=device_id is None)
-            else:
-                if isolate:
-                    _validate_in_child(request)
-                session = create.open_on_gpu(request, create.new_session)
+                attach.finish(session, request)
+                return session
+            if isolate:
+                _validate_in_child(request)
+            return attach.open_on_gpu(request, create.new_session)
         except Failure as failure:
             if not (may_fall_back and cpu_could_help(failure)):
                 raise
             return _fall_back_to_cpu(request, failure)
-        create.finish(session, request)
-        return session
+
+
+def release_memory(session: onnxruntime.InferenceSession) -> None:
+    """Give back the GPU memory that a session holds and is not using.
+
+    This takes a few milliseconds, and is safe while other threads run the session. It does nothing
+    for a session on the CPU, or for one whose IO binding has a CUDA graph, which needs that memory.
+
+    Args:
+        session: Any `onnxruntime.InferenceSession`, whoever has created it.
+    """
+    with ExplainFailures():
+        _require_session("release_memory", session)
+        from ortboot._inference import attach
+
+        attach.release_memory(session)
 
 
 def provider_options(device_id: Device = 0, **options: object) -> dict[str, str]:
@@ -240,9 +262,7 @@ def require_gpu(session: onnxruntime.InferenceSession, device_id: Device | None 
             if a kernel's fault has ended CUDA there, and "forked" if a parent process created it.
     """
     with ExplainFailures():
-        if not hasattr(session, "get_providers"):
-            kind = type(session).__name__
-            raise bad_option(f"require_gpu needs an InferenceSession, not {kind}.")
+        _require_session("require_gpu", session)
         from ortboot._gpu import driver, liveness
         from ortboot._session import construct
 
@@ -341,6 +361,11 @@ def _plan_with_errors(resolution: Resolution) -> Plan:
         return resolution.plan
     errors = errors_for(resolution.blocking_problems, resolution.request)
     return resolution.plan._replace(problems=errors)
+
+
+def _require_session(function: str, session: object) -> None:
+    if not hasattr(session, "get_providers"):
+        raise bad_option(f"{function} needs an InferenceSession, not {type(session).__name__}.")
 
 
 def _check_session_arguments(validate: object, sess_options: object) -> None:

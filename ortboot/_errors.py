@@ -98,7 +98,11 @@ class FallbackWarning(RuntimeWarning):
 
 
 class SlowModelWarning(RuntimeWarning):
-    """The session is on the GPU, but heavy nodes of its model, or all of them, run on the CPU."""
+    """The session is on the GPU, but slower than it could be.
+
+    Heavy nodes run on the CPU, or it cannot use the CUDA graph that was asked for, or it keeps
+    planning its convolutions.
+    """
 
     __module__ = "ortboot"
 
@@ -155,7 +159,7 @@ class Problem(NamedTuple):
     def to_error(self, fix: Iterable[str] = (), cause: BaseException | None = None) -> OrtbootError:
         """Return the exception that a caller sees for this problem."""
         error_class = BadOptionError if self.code == "bad-option" else OrtbootError
-        error = error_class(self.code, self.message, fix)
+        error = _combined(error_class, type(cause))(self.code, self.message, fix)
         # Setting the cause, even to None, also hides the Failure from tracebacks.
         error.__cause__ = cause or self.loader_error
         return error
@@ -220,6 +224,11 @@ def raised_in(exception: BaseException, *packages: str) -> bool:
     return module.partition(".")[0] in packages
 
 
+def is_ort_class(cls: type) -> bool:
+    """Return whether ONNX Runtime defines a class."""
+    return cls.__module__.startswith("onnxruntime.")
+
+
 def warn(warning: Warning) -> None:
     """Issue a warning that points at the first line outside ortboot and ONNX Runtime."""
     frame, level = sys._getframe(), 1
@@ -243,3 +252,21 @@ def log(message: str) -> None:
 def printable(line: str) -> str:
     """Escape the characters with which a file's name could send commands to a terminal."""
     return line.translate(ESCAPES)
+
+
+def _combined(ours: type[OrtbootError], theirs: type) -> type[OrtbootError]:
+    """Return a class that an `except` for ONNX Runtime's class catches too, if `theirs` is one."""
+    if not is_ort_class(theirs):
+        return ours
+
+    def __reduce__(error: OrtbootError) -> tuple[object, ...]:
+        return _unpickle, (ours, theirs.__module__, theirs.__name__, error.args), vars(error)
+
+    return type(ours.__name__, (ours, theirs), {"__module__": "ortboot", "__reduce__": __reduce__})
+
+
+def _unpickle(
+    ours: type[OrtbootError], module: str, name: str, arguments: tuple[ErrorCode, str]
+) -> OrtbootError:
+    """Rebuild a combined error. A process that has not imported ONNX Runtime is not made to."""
+    return _combined(ours, getattr(sys.modules.get(module), name, ours))(*arguments)

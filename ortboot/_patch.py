@@ -2,7 +2,8 @@
 
 Two private methods of InferenceSession are replaced. In every release they lie beneath the
 constructor and `set_providers`, and get the final arguments, whoever has wrapped those. Changing
-the class itself also reaches its subclasses, and names that were imported earlier.
+the class itself also reaches its subclasses, and names that were imported earlier. The methods that
+run a session are wrapped too, for the sake of subclasses that override them.
 """
 
 from __future__ import annotations
@@ -33,9 +34,10 @@ from ortboot._explain import (
     parse_fallback,
     warn_of_fallback,
 )
+from ortboot._inference import attach
 from ortboot._session import construct, create, options, plugin, slow_model, state
 from ortboot._session import request as requests
-from ortboot._session.model import describe
+from ortboot._session.model import describe, source_of
 from ortboot._session.request import GivenOptions, Items, SessionRequest
 from ortboot._system.ort_install import installed_release
 from ortboot._system.signals import defer_signals
@@ -62,6 +64,7 @@ class Settings(NamedTuple):
     override_cpu: OverrideCpu
     may_fall_back: bool
     libraries: LibraryRequest
+    keep_memory: bool = False
 
 
 class Call(NamedTuple):
@@ -100,6 +103,7 @@ def patch(
     provider_options: ProviderOptions | None = None,
     fallback: Literal["cpu"] | None = None,
     search_paths: Paths = (),
+    keep_memory: bool = False,
 ) -> None:
     """Give every InferenceSession in this process the checks of `create_session`.
 
@@ -116,6 +120,7 @@ def patch(
         fallback: "cpu" gives a session its other providers, with a `FallbackWarning`, if the GPU
             cannot be used.
         search_paths: A folder, or several, to search before wheels, conda and the system.
+        keep_memory: True keeps the memory of a large run until `release_memory` is called.
 
     Raises:
         OrtbootError: An argument is wrong, or ONNX Runtime cannot be imported.
@@ -126,6 +131,7 @@ def patch(
     global _settings
     with ExplainFailures(), defer_signals():
         settings = parse_settings(device_id, override_cpu, provider_options, fallback, search_paths)
+        settings = settings._replace(keep_memory=bool(keep_memory))
 
     with ExplainFailures(settings.libraries):
         ort, loaded = create.import_for_any_session(settings.libraries)
@@ -140,8 +146,12 @@ def patch(
 
     with _lock, defer_signals():
         _settings = settings
-        _replace(construct.own_class(ort), "_create_inference_session", _wrap_create, ort)
-        _replace(construct.own_class(ort), "_reset_session", _wrap_reset, ort)
+        session_class = construct.own_class(ort)
+        _replace(session_class, "_create_inference_session", _wrap_create, ort)
+        _replace(session_class, "_reset_session", _wrap_reset, ort)
+        for name, owner in itertools.product(attach.METHODS, session_class.__mro__):
+            if name in vars(owner):
+                _replace(owner, name, functools.partial(_wrap_method, name), ort)
         if loaded.ort.uses_plugin:
             _replace(ort, "get_available_providers", _wrap_available_providers, ort)
 
@@ -199,11 +209,12 @@ def _wrap_create(ort: Ort, original: Function) -> Function:
             original(session, providers, provider_options, *more, **keywords)
             return
 
-        def initialize(ort: Ort, request: SessionRequest) -> None:
+        def initialize(ort: Ort, request: SessionRequest) -> Session:
             # Each attempt leaves a copy of the options here, with its providers added to it.
             session._sess_options = slow_model.enable_record(ort, request.sess_options)
             original(session, *construct.provider_lists(ort, request.providers), *more, **keywords)
             construct.verify(ort, session, request.providers)
+            return session
 
         call = _call_of(session, providers, provider_options, session._sess_options)
         try:
@@ -215,7 +226,7 @@ def _wrap_create(ort: Ort, original: Function) -> Function:
             original(session, providers, provider_options, *more, **keywords)
         else:
             session.disable_fallback()
-            _open(ort, session, request, initialize, settings.may_fall_back)
+            _open(ort, request, initialize, settings.may_fall_back)
         asked = ", ".join(call.names) or "no provider"
         log(f"{describe(call.model)} asked for {asked}, and runs on {_place_of(session)}.")
 
@@ -244,6 +255,18 @@ def _wrap_reset(ort: Ort, original: Function) -> Function:
     return reset_session
 
 
+def _wrap_method(name: str, ort: Ort, original: Function) -> Function:
+    """Return a replacement for a method such as `run`, which asks the session's runner first."""
+
+    def method(session: Session, /, *arguments: Any, **keywords: Any) -> Any:
+        runners_method = attach.runners_method(session, name)
+        if runners_method:
+            return runners_method(*arguments, **keywords)
+        return original(session, *arguments, **keywords)
+
+    return method
+
+
 def _wrap_available_providers(ort: Ort, original: Function) -> Function:
     """Return a function that offers CUDA before the first session has registered its plugin."""
 
@@ -265,18 +288,12 @@ def _call_of(
     provider_options: object,
     sess_options: SessionOptions | None,
 ) -> Call:
-    path = session._model_path
-    model = os.fsdecode(path) if path is not None else session._model_bytes or b""
     entries = [] if providers is None else requests.entries_of(providers)
-    return Call(model, entries, provider_options, sess_options)
+    return Call(source_of(session), entries, provider_options, sess_options)
 
 
 def _open(
-    ort: Ort,
-    session: Session,
-    request: SessionRequest,
-    initialize: create.Constructor[None],
-    may_fall_back: bool,
+    ort: Ort, request: SessionRequest, initialize: create.Constructor[Session], may_fall_back: bool
 ) -> None:
     """Put a library's session on the GPU or, if that is allowed, on its other providers."""
     libraries = request.without_tensorrt().libraries
@@ -291,21 +308,19 @@ def _open(
                 ort, request._replace(providers=others or {CPU: {}}), initialize
             )
             warn_of_fallback(failure, libraries)
-        else:
-            create.finish(session, request)
 
 
 def _open_with_tensorrt_if_it_loads(
-    request: SessionRequest, initialize: create.Constructor[None]
+    request: SessionRequest, initialize: create.Constructor[Session]
 ) -> None:
     """Do without a TensorRT that fails, as libraries often list it whether or not it is there."""
     try:
-        create.open_on_gpu(request, initialize)
+        attach.open_on_gpu(request, initialize)
     except Failure as failure:
         may_be_at_fault = failure.problem.code in CODES_THAT_TENSORRT_CAN_CAUSE
         if not (request.libraries.tensorrt and may_be_at_fault):
             raise
-        create.open_on_gpu(request.without_tensorrt(), initialize)
+        attach.open_on_gpu(request.without_tensorrt(), initialize)
         error = error_for(failure, request.libraries)
         warn(RuntimeWarning(f"Running on CUDA without TensorRT, because: {error}"))
 
@@ -326,6 +341,7 @@ def _request_for(ort: Ort, call: Call, settings: Settings) -> SessionRequest | N
         release = installed_release()
         request = _merge(call, settings, known_providers, release)
         request = request._replace(model=call.model, sess_options=call.sess_options)
+        request = request._replace(keep_memory=settings.keep_memory)
         return request.with_defaults(release).with_search_paths(settings.libraries.search_paths)
 
 

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's arguments to its parser."""
     parser.usage = (
         "%(prog)s [--device DEVICE] [--override-cpu] [--option NAME=VALUE]... [--fallback cpu]\n"
-        "                   (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+        "                   [--keep-memory] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
     )
     # argparse refuses an ambiguous abbreviation even among the program's own arguments.
     parser.allow_abbrev = False
@@ -41,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a provider option that overrides the program's own; may be repeated",
     )
     parser.add_argument("--fallback", choices=["cpu"], help="use the CPU if the GPU fails")
+    parser.add_argument(
+        "--keep-memory", action="store_true", help="never give back the memory of a large run"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="SCRIPT | COMMAND", help="with its arguments"
@@ -86,7 +89,9 @@ def _read_settings(arguments: argparse.Namespace) -> hook.Settings:
             if options.setdefault(name, value) != value:
                 raise bad_option(f"{name} is given twice, as {options[name]} and as {value}.")
         parse_settings(arguments.device, provider_options=options)
-    return hook.Settings(arguments.device, arguments.override_cpu, options, arguments.fallback)
+    return hook.Settings(
+        arguments.device, arguments.override_cpu, options, arguments.fallback, arguments.keep_memory
+    )
 
 
 def _read_program(arguments: argparse.Namespace, env: Mapping[str, str]) -> Program:

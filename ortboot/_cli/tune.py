@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]1,3,48,160",
-        help="the shape of an input that has free dimensions; repeat it if the shape changes",
+        help="the shape of an input that has free dimensions; repeat it for each shape in use",
     )
     parser.add_argument(
         "--inputs",

@@ -12,6 +12,8 @@ GPU_PROVIDERS = (TENSORRT, TENSORRT_RTX, CUDA)  # This is their usual order of p
 
 CONV_SEARCH_OPTION = "cudnn_conv_algo_search"
 STREAM_OPTION = "user_compute_stream"
+GRAPH_OPTION = "enable_cuda_graph"
+GRAPH_OPTIONS = {CUDA: GRAPH_OPTION, TENSORRT: "trt_cuda_graph_enable"}
 
 # On later releases, an option that is not listed here is left for ONNX Runtime to judge.
 NEWEST_KNOWN_RELEASE = (1, 32)
@@ -155,6 +157,18 @@ HEAVY_OPERATORS = frozenset(
         *("LayerNormalization", "RMSNormalization", "LRN"),
         *("Resize", "GridSample", "RoiAlign", "DFT", "STFT"),
     )
+)
+# These have a seed. ONNX Runtime removes a Dropout that is not in training mode.
+RANDOM_OPERATORS = frozenset(
+    (
+        *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+        *("Bernoulli", "Multinomial", "Sampling"),
+        *("Dropout", "BiasDropout", "BitmaskDropout", "BitmaskBiasDropout"),
+    )
+)
+# These decide on the CPU whether, or how often, to run a subgraph.
+CONTROL_FLOW_OPERATORS = frozenset(
+    ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "WhisperBeamSearch")
 )
 # These read only a tensor's size.
 SHAPE_OPERATORS = frozenset(("Shape", "Size"))

@@ -43,6 +43,8 @@ LAST_CUDA_WITH_NUMPY_1 = 11
 FIRST_WITH_CUDNN_PLANS = (1, 20)
 # Before this release, the reasons for a node's placement went to the global logger.
 FIRST_TO_LOG_PLACEMENT_BY_SESSION = (1, 21)
+# From this release, a session can list its nodes, which shows whether a CUDA graph can be right.
+FIRST_TO_LIST_NODES = (1, 24)
 # Earlier releases load the plugin too, but write its options under names that it does not read.
 FIRST_FOR_THE_CUDA_PLUGIN = (1, 28)
 # From this release, a device_id can bring the warning "No registered plugin EP device found".

@@ -33,6 +33,8 @@ def parse_question(
             given, release = requests.collect(None, provider_options), installed_release()
             request = requests.build(given, device_id, tensorrt=False, release=release)
             request = request.with_defaults(release).with_search_paths(search_paths)
+            if request.has_graphs_of_ours(release):  # Then ONNX Runtime never sees the option.
+                request = request.with_stream_for_graphs(0)
         try:
             number, no_such_gpu = devices.number_of(request.device), None
         except Failure as failure:

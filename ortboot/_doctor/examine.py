@@ -231,7 +231,8 @@ class _Examination:
             try:
                 yield
             except Failure as failure:
-                problem = causes.in_context(failure.problem, self._resolution, self._target)
+                request, resolution = self._question.request, self._resolution
+                problem = causes.in_context(failure.problem, request, resolution, self._target)
                 raise Failure(problem) from None
 
     def _add(self, problems: Iterable[Problem]) -> None:

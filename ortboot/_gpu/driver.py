@@ -18,7 +18,7 @@ from ortboot._data import statuses
 from ortboot._data.libraries import DRIVER_NAMES
 from ortboot._data.statuses import NO_DEVICE, NOT_FOUND, NOT_INITIALIZED, SUCCESS
 from ortboot._errors import Failure
-from ortboot._gpu import causes, state
+from ortboot._gpu import causes, nvml, state
 from ortboot._gpu.target import DriverInfo, Gpu
 from ortboot._system import limits, loader
 from ortboot._system.host import Host
@@ -143,11 +143,17 @@ def memory(device_id: int) -> Memory | None:
     """Return a GPU's memory, or None if that cannot be learnt without making a context on it."""
     handle = state.contexts.get(device_id)
     if not handle or call("cuCtxPushCurrent_v2", handle) != SUCCESS:
-        return _memory_from_nvml(device_id)
+        sizes = nvml.free_and_total(_bus_address(device_handle(device_id)))
+        return Memory(*sizes) if sizes else None
     free, total = c_size_t(), c_size_t()
     status = call("cuMemGetInfo_v2", byref(free), byref(total))
     call("cuCtxPopCurrent_v2", byref(c_void_p()))
     return Memory(free.value, total.value) if status == SUCCESS else None
+
+
+def memory_of_this_process(device_id: int) -> int | None:
+    """Return how many bytes this process holds on a GPU, or None if that cannot be learnt."""
+    return nvml.memory_of_this_process(_bus_address(device_handle(device_id)))
 
 
 def device_handle(device_id: int) -> c_int:
@@ -220,26 +226,6 @@ def _context_failure(device_id: int, status: int) -> Failure:
         causes.too_few_descriptors(status)
         or causes.context_failed(loader.this_host(), state.library_path, status, name)
     )
-
-
-def _memory_from_nvml(device_id: int) -> Memory | None:
-    """Ask NVIDIA's management library: https://docs.nvidia.com/deploy/nvml-api/"""
-    address = _bus_address(device_handle(device_id))  # NVML numbers the GPUs in its own way.
-    if not address:
-        return None
-    handle, sizes = c_void_p(), (ctypes.c_uint64 * 3)()
-    try:
-        nvml = ctypes.CDLL("nvml.dll" if os.name == "nt" else "libnvidia-ml.so.1")
-        if nvml.nvmlInit_v2() != SUCCESS:
-            return None
-        status = nvml.nvmlDeviceGetHandleByPciBusId_v2(address, byref(handle))
-        if status == SUCCESS:
-            status = nvml.nvmlDeviceGetMemoryInfo(handle, sizes)
-        nvml.nvmlShutdown()
-    except (OSError, AttributeError):
-        return None
-    total, free, _used = sizes  # These are the fields of nvmlMemory_t.
-    return Memory(free, total) if status == SUCCESS else None
 
 
 def _attribute(attribute: int, device: c_int) -> int:

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     override_cpu: bool
     provider_options: Mapping[str, str]
     fallback: Literal["cpu"] | None
+    keep_memory: bool
 
 
 def add_to_environment(env: Mapping[str, str], settings: Settings) -> dict[str, str]:

@@ -13,7 +13,7 @@ from ortboot._data.providers import CPU, CUDA
 from ortboot._errors import Problem, SetVariable
 from ortboot._gpu import driver
 from ortboot._libraries import load
-from ortboot._session import construct, failures
+from ortboot._session import construct, failures, out_of_memory
 from ortboot._session import model as models
 from ortboot._system import limits, loader
 from ortboot._system.signals import defer_signals
@@ -63,14 +63,18 @@ def of_failed_session(error: Exception, ort: Ort, request: SessionRequest) -> Pr
     return Problem("session-failed", f"{summary}.", evidence)
 
 
-def in_context(problem: Problem, resolution: Resolution, target: Target | None) -> Problem:
+def in_context(
+    problem: Problem, request: SessionRequest, resolution: Resolution, target: Target | None
+) -> Problem:
     """Sharpen a problem with what the state of this process shows."""
     problem = load.replace_if_restart_needed(problem, resolution.request)
     with defer_signals():
-        if problem.code == "out-of-memory" and "host" not in problem.culprits:
-            return _with_free_memory(problem, target).with_evidence(
-                *limits.describe_memory_limits()
-            )
+        if out_of_memory.is_about_the_gpu(problem):
+            if target and target.gpu and driver.has_context(target.gpu.id):
+                options = request.providers.get(CUDA, {})
+                message = _ort_message(problem)
+                problem = out_of_memory.explain("model", message, target.gpu.id, options)
+            return problem.with_evidence(*limits.describe_memory_limits())
         if problem.code in ("smoke-failed", "gpu-unsupported", "driver-too-old"):
             return _forced_ptx(problem) or _cudnn_loaded_too_late(problem, resolution) or problem
         if problem.code == "cpu-fallback":
@@ -102,15 +106,6 @@ def _error_on_cpu(ort: Ort, request: SessionRequest) -> str | None:
             raise
         return failures.message_of(error)
     return None
-
-
-def _with_free_memory(problem: Problem, target: Target | None) -> Problem:
-    gpu = target.gpu if target else None
-    memory = driver.memory(gpu.id) if gpu and driver.has_context(gpu.id) else None
-    if gpu is None or memory is None:
-        return problem
-    line = f"GPU {gpu.id}: {memory.free // limits.MIB} of {memory.total // limits.MIB} MiB free."
-    return problem._replace(evidence=(line, *problem.evidence))
 
 
 def _forced_ptx(problem: Problem) -> Problem | None:

@@ -57,7 +57,7 @@ def open_on_gpu(request: SessionRequest, constructor: Constructor[T]) -> T:
     except Failure as failure:
         failures.release_frames(failure)
         target = failure.target or target
-        problem = causes.in_context(failure.problem, resolution, target)
+        problem = causes.in_context(failure.problem, request, resolution, target)
         raise Failure(problem, target) from failure.__cause__
 
 
@@ -125,14 +125,6 @@ def call_constructor(ort: Ort, request: SessionRequest, constructor: Constructor
                 raise
             failures.release_frames(error)
             raise Failure(causes.of_failed_session(error, ort, request)) from error
-
-
-def finish(session: Session, request: SessionRequest) -> None:
-    """Take the last steps for a GPU session that has passed every check."""
-    # CuPy destroys a stream together with its object, and ONNX Runtime has only the address.
-    if request.streams:
-        vars(session)["_ortboot_streams"] = request.streams
-    slow_model.warn_if_slow(session, request.model)
 
 
 def _check_gpu(ort: Ort, resolution: Resolution, device: devices.DeviceChoice) -> Target:

@@ -8,6 +8,7 @@ from ortboot._data.providers import (
     CONV_SEARCH_OPTION,
     CPU,
     CUDA,
+    GRAPH_OPTION,
     NEWEST_KNOWN_RELEASE,
     OPTIONS,
     STREAM_OPTION,
@@ -50,6 +51,7 @@ class SessionRequest(NamedTuple):
     model: str | bytes = b""
     sess_options: SessionOptions | None = None
     validate: bool = True
+    keep_memory: bool = False
 
     def on_gpu(self, device_id: int) -> SessionRequest:
         """Return the request with the number that its device has turned out to stand for."""
@@ -80,6 +82,21 @@ class SessionRequest(NamedTuple):
             for name, values in self.providers.items()
         }
         return self._replace(providers=providers, streams=())
+
+    def has_graphs_of_ours(self, release: tuple[int, ...]) -> bool:
+        """Return whether the request asks for CUDA graphs, and ortboot can capture them.
+
+        That takes a stream, which an old release does not accept, nor one with another allocator.
+        """
+        values = self.providers.get(CUDA, {})
+        takes_stream = release >= (1, OPTIONS[CUDA][STREAM_OPTION].since)
+        has_own_allocator = values.get("gpu_external_alloc", "0") != "0"
+        return values.get(GRAPH_OPTION) == "1" and takes_stream and not has_own_allocator
+
+    def with_stream_for_graphs(self, stream: int) -> SessionRequest:
+        """Return the request with a stream of ortboot's in place of ONNX Runtime's graphs."""
+        ours = {GRAPH_OPTION: "0", STREAM_OPTION: str(stream)}
+        return self._replace(providers={**self.providers, CUDA: {**self.providers[CUDA], **ours}})
 
     def with_defaults(self, release: tuple[int, ...]) -> SessionRequest:
         """Return the request with ortboot's defaults wherever the caller has not chosen."""

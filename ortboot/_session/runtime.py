@@ -25,6 +25,11 @@ def is_imported() -> bool:
     return "InferenceSession" in modules.attributes("onnxruntime")
 
 
+def imported() -> Ort:
+    """Return ONNX Runtime, which must have been imported."""
+    return cast("Ort", sys.modules["onnxruntime"])
+
+
 def import_numpy() -> None:
     """Import NumPy. If that fails, so will ONNX Runtime's import, which reports the error."""
     if is_imported():
@@ -42,7 +47,7 @@ def import_ort(loaded: Resolution) -> Ort:
         if problem.code in CANNOT_RUN_AT_ALL or "numpy" in problem.culprits:
             raise Failure(problem)
     if is_imported():  # An import statement would wait for a hook that is still in that import.
-        return cast("Ort", sys.modules["onnxruntime"])
+        return imported()
 
     # ONNX Runtime enters NumPy by a submodule, which breaks it if another thread is importing it.
     import_numpy()

@@ -40,6 +40,13 @@ def has_record(session: Session) -> bool:
     return construct.config_entry(session.get_session_options(), RECORD) == "1"
 
 
+def operators_of(session: Session, provider: str | None = None) -> set[str]:
+    """Return the operators of a provider's nodes, or of all. Without a record there are none."""
+    parts = session.get_provider_graph_assignment_info() if has_record(session) else ()
+    chosen = [part for part in parts if provider in (None, part.ep_name)]
+    return {node.op_type for part in chosen for node in part.get_nodes()}
+
+
 def warn_if_slow(session: Session, model: str | bytes) -> None:
     """Issue a SlowModelWarning if heavy nodes of the model, or all of them, are on the CPU."""
     if not has_record(session):

@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
 if TYPE_CHECKING:
+    import weakref
+
     from ortboot._errors import Problem
     from ortboot._gpu.target import Target
     from ortboot._libraries.plan import LibraryRequest
     from ortboot._session.head_start import Primer
+    from ortboot._session.protocols import Runner
     from ortboot._system.threads import Task
 
 
@@ -51,7 +54,7 @@ class GpuRecord:
 class SessionGate:
     """A lock that lets sessions be created side by side, but makes the smoke model run alone.
 
-    A first Conv may capture a CUDA stream, and a session created meanwhile fails with error 900.
+    A session that is created while a stream is captured, as by a first Conv, fails with error 900.
     """
 
     def __init__(self) -> None:
@@ -85,6 +88,16 @@ class SessionGate:
             with self.shared():
                 yield
 
+    @contextmanager
+    def exclusive_if_free(self) -> Iterator[bool]:
+        """Keep other threads out if none is inside, without waiting. Yield whether none is."""
+        has_lock = self._lock.acquire(blocking=False)
+        try:
+            yield has_lock and not self._threads_inside
+        finally:
+            if has_lock:
+                self._lock.release()
+
 
 # A forked child keeps what other processes have found: this flag, and a part of each record.
 child_has_crashed = False
@@ -96,6 +109,7 @@ options_lock = threading.Lock()
 head_start_lock = threading.RLock()
 head_start_tasks: list[Task[Any]] = []
 primers: list[Primer] = []
+runners: dict[int, weakref.ref[Runner]] = {}  # Each living runner is here, under its id.
 
 
 def record_of(device_id: int) -> GpuRecord:
@@ -106,9 +120,9 @@ def record_of(device_id: int) -> GpuRecord:
 
 
 def _after_fork_in_child() -> None:
-    global gate, options_lock, head_start_lock, head_start_tasks, primers
+    global gate, options_lock, head_start_lock, head_start_tasks, primers, runners
     gate, options_lock, head_start_lock = SessionGate(), threading.Lock(), threading.RLock()
-    head_start_tasks, primers = [], []
+    head_start_tasks, primers, runners = [], [], {}
     for record in _records.values():
         record.checked = {}
         record.smoke_runs = [run for run in record.smoke_runs if not run.in_this_process]

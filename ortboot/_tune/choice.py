@@ -5,7 +5,8 @@ from __future__ import annotations
 import statistics
 from typing import Literal, Mapping, NamedTuple, Sequence
 
-from ortboot._data.providers import CONV_SEARCH_OPTION, CUDA
+from ortboot._data.providers import CONV_SEARCH_OPTION, CUDA, GRAPH_OPTION
+from ortboot._data.releases import FIRST_TO_LIST_NODES
 from ortboot._doctor.placement import has_gpu_convolutions
 from ortboot._doctor.report import Placement
 from ortboot._errors import OrtbootError
@@ -15,7 +16,7 @@ from ortboot._session.request import default_conv_search
 # This names the time by which the candidates are compared.
 Measure = Literal["steady", "new_shape"]
 
-GRAPH_OPTION, NHWC_OPTION, TF32_OPTION = "enable_cuda_graph", "prefer_nhwc", "use_tf32"
+NHWC_OPTION, TF32_OPTION = "prefer_nhwc", "use_tf32"
 # Outputs that are further from the CPU's are wrong. TF32 and float16 give 0.001 to 0.01.
 MAX_DISTANCE = 0.02
 # A few processes can agree by chance, and a smaller gain is not worth an option.
@@ -115,13 +116,11 @@ class Result(NamedTuple):
         return ours.most < theirs.least and ours.median < theirs.median * (1 - MIN_GAIN)
 
 
-def candidates_for(
-    placement: Placement, release: tuple[int, ...], has_one_shape: bool
-) -> list[Candidate]:
+def candidates_for(placement: Placement, release: tuple[int, ...]) -> list[Candidate]:
     """Return the candidates that are worth timing, with the CPU first and the simpler ones next."""
     may_have_convolutions = has_gpu_convolutions(placement) is not False
     has_copies = placement.copies.to_cpu or placement.copies.to_gpu
-    can_use_graph = has_one_shape and placement.gpu and not has_copies
+    can_use_graph = release >= FIRST_TO_LIST_NODES and placement.gpu and not has_copies
 
     candidates = [ON_CPU, PLAIN_GPU]
     if may_have_convolutions:

@@ -13,7 +13,7 @@ from ortboot._gpu.devices import DeviceChoice
 from ortboot._system import child
 from ortboot._system.ort_install import release_of
 from ortboot._tune import choice, inputs, trials
-from ortboot._tune.choice import PLAIN_GPU, WITHOUT_TF32, Measure, Result
+from ortboot._tune.choice import PLAIN_GPU, WITHOUT_TF32, Result
 from ortboot._tune.inputs import GivenShape
 from ortboot._tune.trials import Workload
 
@@ -45,15 +45,9 @@ class Tuning(NamedTuple):
     results: tuple[Result, ...] = ()
 
     @property
-    def measure(self) -> Measure:
-        """The time that decides. Several shapes are taken as samples of ever changing shapes."""
-        feeds = self.workload.feeds if self.workload else ()
-        return "new_shape" if len(set(map(inputs.shapes_of, feeds))) > 1 else "steady"
-
-    @property
     def best(self) -> Result | None:
-        """The result to recommend, or None if there are problems."""
-        return None if self.problems else choice.best(self.results, self.measure)
+        """The fastest result once the given shapes are warm, or None if there are problems."""
+        return None if self.problems else choice.best(self.results, "steady")
 
 
 def tune(
@@ -105,7 +99,7 @@ def _time_candidates(tuning: Tuning, on_progress: Callable[[str], None]) -> tupl
     report, workload, device_id = tuning.report, tuning.workload, tuning.device_id
     assert report and report.placement and report.onnxruntime and workload and device_id is not None
     release = release_of(report.onnxruntime.version)
-    candidates = choice.candidates_for(report.placement, release, tuning.measure == "steady")
+    candidates = choice.candidates_for(report.placement, release)
     if WITHOUT_TF32.is_supported_by(release):
         candidates.append(WITHOUT_TF32)
 

@@ -25,38 +25,11 @@ GPU_CALL = """\
 import ortboot
 
 session = ortboot.create_session({arguments})"""
-GRAPH_CALL = """\
-import numpy
-import ortboot
-
-session = ortboot.create_session({arguments})
-binding, on_gpu = session.io_binding(), {{}}
-
-
-def run(feed):  # in place of session.run(None, feed); for one thread and one shape
-    from onnxruntime import OrtValue
-
-    if not on_gpu:
-        for name, array in feed.items():
-            on_gpu[name] = OrtValue.ortvalue_from_numpy(array, "cuda", {device})
-            binding.bind_ortvalue_input(name, on_gpu[name])
-        for output in session.get_outputs():
-            binding.bind_output(output.name, "cuda", {device})
-    for name, array in feed.items():
-        on_gpu[name].update_inplace(numpy.ascontiguousarray(array))
-    session.run_with_iobinding(binding)
-    return binding.copy_outputs_to_cpu()"""
 
 HEADINGS = ("", "First run", "New shape", "Steady", "Distance")
 LEGEND = (
     f"Milliseconds: median (least-most) of {ROUNDS} processes. Distance: from the CPU's results."
 )
-# These begin the sentence on the measure that decides, and the one on the other measure.
-VERDICT_OPENINGS = {"steady": "Once warm", "new_shape": "With a new shape in each run"}
-ALTERNATIVE_OPENINGS = {
-    "steady": "If only these shapes ever come",
-    "new_shape": "If the shape keeps changing",
-}
 CONV_SEARCH_DRAWBACKS: dict[object, str] = {
     "EXHAUSTIVE": "With that search, create no session while another thread runs this one.",
     "DEFAULT": "With no search, ONNX Runtime from 1.20 logs a warning for each convolution.",
@@ -89,7 +62,7 @@ def to_json(tuning: Tuning) -> dict[str, object]:
         "shapes": [{name: list(array.shape) for name, array in feed.items()} for feed in feeds],
         "results": [_result_to_json(result, tuning) for result in tuning.results],
         "best": _result_to_json(best, tuning) if best else None,
-        "decided_by": f"{tuning.measure}_ms" if best else None,
+        "decided_by": "steady_ms" if best else None,
         "message": verdict(tuning) if best else None,
         "notes": notes(tuning),
         "cpu_operators": doctor_report.to_json(operators),
@@ -106,13 +79,12 @@ def call_to_paste(candidate: Candidate, model: str, device_id: int | None) -> st
         arguments.append(f"device_id={device_id}")
     if candidate.options:
         arguments.append(f"provider_options={candidate.options!r}")
-    template = GRAPH_CALL if candidate.uses_cuda_graph else GPU_CALL
-    return template.format(arguments=", ".join(arguments), device=device_id)
+    return GPU_CALL.format(arguments=", ".join(arguments))
 
 
 def verdict(tuning: Tuning) -> str:
     """Return the sentence that says which candidate is best."""
-    return f"{VERDICT_OPENINGS[tuning.measure]}, {_name_the_winner(tuning.results, tuning.measure)}"
+    return f"Once warm, {_name_the_winner(tuning.results, 'steady')}"
 
 
 def notes(tuning: Tuning) -> list[str]:
@@ -122,10 +94,9 @@ def notes(tuning: Tuning) -> list[str]:
         return []
     sentences = []
 
-    other: Measure = "steady" if tuning.measure == "new_shape" else "new_shape"
-    was_measured = choice.cpu_result(results).spread(other) is not None
-    if was_measured and choice.best(results, other).candidate != best.candidate:
-        sentences.append(f"{ALTERNATIVE_OPENINGS[other]}, {_name_the_winner(results, other)}")
+    was_measured = choice.cpu_result(results).spread("new_shape") is not None
+    if was_measured and choice.best(results, "new_shape").candidate != best.candidate:
+        sentences.append(f"If the shape keeps changing, {_name_the_winner(results, 'new_shape')}")
 
     search = (best.candidate.options or {}).get(CONV_SEARCH_OPTION)
     if search in CONV_SEARCH_DRAWBACKS:

@@ -27,6 +27,7 @@ Outputs = Sequence[Any]
 
 MIN_NEW_SHAPES = 3  # This many are timed after the first shape, if the model takes them.
 STEADY_SECONDS = 0.3
+TURNS_TO_CAPTURE = 2  # Once the largest shape has been seen, each is captured in its second run.
 ROUNDING_DISTANCE = 0.0001  # Two runs on the CPU that differ by more have a random output.
 
 
@@ -82,9 +83,8 @@ def time_candidate(workload: Workload, candidate: Candidate, device_id: int) -> 
         session = create_session(workload.model, device_id, provider_options=candidate.options)
 
     child.report_progress("running the model")
-    if candidate.uses_cuda_graph:  # A graph is captured for one shape.
-        return _time(_GraphRunner(session, device_id), workload._replace(extra_feeds=()))
-    return _time(_Runner(session, "CPU" if candidate.options is None else "GPU"), workload)
+    runner = _Runner(session, "CPU" if candidate.options is None else "GPU")
+    return _time(runner, workload, TURNS_TO_CAPTURE if candidate.uses_cuda_graph else 0)
 
 
 def distance(output: Any, expected: Any) -> float:
@@ -114,7 +114,8 @@ class _Runner:
     def run(self, feed: Feed) -> Outputs:
         """Return the outputs for a feed, or raise an OrtbootError if the model fails on it."""
         try:
-            return self._run(feed)
+            outputs: Outputs = self._session.run(None, feed)
+            return outputs
         except Exception as error:
             if not failures.is_from_ort(error):
                 raise
@@ -137,51 +138,19 @@ class _Runner:
             self.run(feed)
         return (time.perf_counter() - start) * 1000 / len(feeds)
 
-    def _run(self, feed: Feed) -> Outputs:
-        outputs: Outputs = self._session.run(None, feed)
-        return outputs
-
-
-class _GraphRunner(_Runner):
-    """Replays a CUDA graph, whose inputs and outputs must keep their addresses.
-
-    It does the same as the call that tune prints.
-    """
-
-    def __init__(self, session: Any, device_id: int) -> None:
-        super().__init__(session, "GPU")
-        self._device_id = device_id
-        self._binding = session.io_binding()
-        self._inputs: dict[str, Any] = {}
-
-    def _run(self, feed: Feed) -> Outputs:
-        if not self._inputs:
-            self._bind(feed)
-        for name, array in feed.items():
-            self._inputs[name].update_inplace(array)
-        self._session.run_with_iobinding(self._binding)
-        return list(self._binding.copy_outputs_to_cpu())
-
-    def _bind(self, feed: Feed) -> None:
-        from onnxruntime import OrtValue
-
-        for name, array in feed.items():
-            self._inputs[name] = OrtValue.ortvalue_from_numpy(array, "cuda", self._device_id)
-            self._binding.bind_ortvalue_input(name, self._inputs[name])
-        for output in self._session.get_outputs():
-            self._binding.bind_output(output.name, "cuda", self._device_id)
-
 
 def _cpu_session(model: str) -> Session:
     with ExplainFailures():
         return create.open_on_cpu(SessionRequest(0, LibraryRequest(), model=model))
 
 
-def _time(runner: _Runner, workload: Workload) -> Timing:
+def _time(runner: _Runner, workload: Workload, warm_up_turns: int) -> Timing:
     """Time the first run of each shape, then warm runs, and then the further shapes."""
     first_run_by_shape: dict[object, float] = {}
     for feed in workload.feeds:
         first_run_by_shape.setdefault(shapes_of(feed), runner.milliseconds(feed))
+    for _ in range(warm_up_turns):
+        runner.milliseconds(*workload.feeds)
 
     deadline = time.perf_counter() + STEADY_SECONDS
     warm_runs = [runner.milliseconds(*workload.feeds)]

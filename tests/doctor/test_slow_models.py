@@ -304,4 +304,4 @@ def test_diagnose_takes_the_programs_options(provider):
         return plain.ok, operators, [problem.code for problem in graph.problems]
 
     models.save(models.pooling(opset=22), provider)
-    assert provider.run(program) == [True, ["MaxPool"], ["bad-option"]]
+    assert provider.run(program) == [True, ["MaxPool"], []]

@@ -1,12 +1,12 @@
-"""Streams, CUDA graphs and the advice on slow models, on a real GPU. Nothing here judges a time."""
+"""Streams and the advice on slow models, on a real GPU. Nothing here judges a time."""
 
 import gc
 import json
-import re
 import sys
 
 import pytest
-from support import machine, models
+from support import models
+from support.running import watch
 
 import ortboot
 
@@ -35,7 +35,7 @@ def session_on(stream):
 
 
 def distances_from_a_plain_session(example, model):
-    """Run an example that defines `run` or `session`, and compare its results on four inputs."""
+    """Run an example that defines `session`, and compare its results on four inputs."""
     names = {"__name__": "__main__"}
     exec(example, names)
     import numpy
@@ -43,7 +43,7 @@ def distances_from_a_plain_session(example, model):
     plain, distances = ortboot.create_session(model), []
     for seed in range(4):
         feed = {"x": numpy.random.default_rng(seed).random(plain.get_inputs()[0].shape, "float32")}
-        [ours] = names["run"](feed) if "run" in names else names["session"].run(None, feed)
+        [ours] = names["session"].run(None, feed)
         [theirs] = plain.run(None, feed)
         distances.append(float(abs(ours - theirs).max() / abs(theirs).max()))
     return distances
@@ -86,13 +86,6 @@ def test_cupys_stream_outlives_its_name(gpu):
     pytest.importorskip("cupy")
     models.save(models.absolute(), gpu)
     assert gpu.run(program) == 128
-
-
-def test_cuda_graph_recipe(gpu):
-    page = (machine.REPO / "docs" / "recipes.md").read_text(encoding="utf-8")
-    [recipe] = re.findall(r"^# graph.py\n(.*?)^```", page, re.M | re.S)
-    assert "\ndef run(" in recipe
-    assert largest_distance(gpu, recipe, models.save(models.pooling(opset=17), gpu)) < 1e-5
 
 
 def test_healthy_sessions_print_nothing(gpu, exported):
@@ -139,3 +132,25 @@ def test_every_call_that_tune_prints_works(gpu):
     assert len(results) == 7 and all(result["ok"] for result in results), results
     for result in results:
         assert largest_distance(gpu, result["call"], model) < 0.01, result["name"]
+
+
+def test_tune_keeps_a_few_batch_sizes_on_the_gpu(gpu, exported):
+    shapes = [f"--shape={batch},3,224,224" for batch in (1, 2, 4, 8)]
+    done = gpu.tune_once(exported("resnet50-batches"), *shapes)
+    print(done.stdout)
+    assert "Once warm, the best is [GPU" in done.stdout, done.stdout + done.stderr
+
+
+def test_changing_shapes_are_told_of_once(gpu):
+    def program():
+        import numpy
+
+        _, warned = watch()
+        session = ortboot.create_session("model.onnx")
+        for width in range(8, 48):
+            session.run(None, {"x": numpy.ones((1, 32, 64, width), "float32")})
+        return warned
+
+    models.save(models.pooling(opset=17, width="width"), gpu)
+    [warning] = gpu.run(program)
+    assert warning.startswith("SlowModelWarning") and "Pad the inputs" in warning

@@ -106,18 +106,8 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
 static __thread void *current;
 int cuCtxSetCurrent(void *context) { return current = context, ready(); }
 int cuCtxGetCurrent(void **context) { return *context = current, ready(); }
-int cuStreamCreate(void **stream, unsigned flags) { return record("take", 0), ready(); }
-int cuStreamDestroy_v2(void *stream) { return record("free", gettid() == getpid()), ready(); }
-int cuMemAlloc_v2(void **memory, size_t size) { return record("take", 0), ready(); }
-int cuMemFree_v2(void *memory) { return record("free", gettid() == getpid()), ready(); }
 int cuCtxPushCurrent_v2(void *context) { return ready(); }
 int cuCtxPopCurrent_v2(void **context) { return ready(); }
-
-int cuMemGetInfo_v2(size_t *available, size_t *total) {
-    *available = (size_t)3 << 30;
-    *total = (size_t)8 << 30;
-    return ready();
-}
 
 int cuGetErrorName(int status, const char **name) {
     *name = status == 100 ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_STAND_IN";

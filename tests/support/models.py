@@ -72,6 +72,36 @@ def with_shape_arithmetic():
     return build(nodes, {"x": ("rows", 64)}, {"y": None}, weights)
 
 
+def one_node(operator, inputs, outputs=("y",), weights=None, opset=17, **attributes):
+    """Return a model of one node. `inputs` maps names to an ONNX type's name and a shape."""
+    values = [
+        helper.make_tensor_value_info(name, getattr(TensorProto, kind), shape)
+        for name, (kind, shape) in inputs.items()
+    ]
+    tensors = [numpy_helper.from_array(array, name) for name, array in (weights or {}).items()]
+    node = helper.make_node(operator, [*inputs, *(weights or {})], outputs, **attributes)
+    untyped = [helper.make_empty_tensor_value_info(name) for name in outputs]
+    graph = helper.make_graph([node], "test", values, untyped, tensors)
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def difference(kind="FLOAT"):
+    """Return y = a - b, for any number of rows and columns."""
+    return one_node("Sub", dict.fromkeys("ab", (kind, ("rows", "columns"))))
+
+
+def wide_inside(width=4096):
+    """Return y = sum(|x * w|) + 1, which takes far more memory than its inputs and outputs."""
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["wide"]),
+        helper.make_node("Abs", ["wide"], ["positive"]),
+        helper.make_node("Gemm", ["positive", "v", "one"], ["y"]),
+    ]
+    shapes = {"w": (1, width), "v": (width, 1), "one": (1,)}
+    weights = {name: numpy.ones(shape, "float32") for name, shape in shapes.items()}
+    return build(nodes, {"x": ("rows", 1)}, {"y": ("rows", 1)}, weights)
+
+
 def save(model, machine, name="model.onnx"):
     """Write a model into a machine's working directory, and return the file's name."""
     (machine.home / name).write_bytes(model.SerializeToString())

@@ -13,7 +13,9 @@ from ortboot._data import libraries
 from . import machine
 
 COMPILERS = {"linux": "gcc", "windows": "x86_64-w64-mingw32-gcc"}
-DRIVER_SOURCE = Path(__file__).with_name("driver.c").read_text()
+DRIVER_SOURCE = "".join(
+    Path(__file__).with_name(name).read_text() for name in ("driver.c", "driver_memory.c")
+)
 NVML_SOURCE = Path(__file__).with_name("nvml.c").read_text()
 CUDNN_RELEASES = {8: (8, 9, 7), 9: (9, 1, 0)}
 

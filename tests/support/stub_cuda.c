@@ -2,15 +2,18 @@
    Nothing is computed. stub_cuda.py adds every other function, with only STATUS as its body.
 
    STUB_FAIL="NAME STATUS [TIMES]"  makes a function fail, always or only its first few calls.
-   STUB_RESULT=FILE                 is what a copy of that size from the GPU delivers. */
+   STUB_RESULT=FILE                 is what a copy from the GPU delivers, if it has the smoke model's size. */
+#include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define STATUS status_of(__func__)
+/* Memory and copies are left to driver_memory.c, which counts the one and captures the other. */
+#define DRIVER(function) ((int (*)())dlsym(dlopen("libcuda.so.1", RTLD_NOW), #function))
 
-enum { GPUS = 2, DEVICE_TO_HOST = 2, HANDLE_SIZE = 64 };
+enum { GPUS = 2, DEVICE_TO_HOST = 2, HANDLE_SIZE = 64, ON_HOST = 1, ON_DEVICE = 2, RESULT_BYTES = 2048 };
 
 static __thread int last_error, current_device;
 
@@ -30,10 +33,14 @@ static int allocate(void **result, size_t size, int status) {
     return status;
 }
 
-static int copy(void *to, const void *from, size_t size, int direction, int status) {
+static int take(void **result, size_t size, int type, int status) {
+    return status ? (*result = NULL, status) : DRIVER(stand_in_allocate)(result, size, type);
+}
+
+static int copy(void *to, const void *from, size_t size, int direction, void *stream, int status) {
     const char *path = getenv("STUB_RESULT");
-    FILE *result = path && direction == DEVICE_TO_HOST ? fopen(path, "rb") : NULL;
-    if (!result || fread(to, 1, size, result) != size) memmove(to, from, size);
+    FILE *result = path && direction == DEVICE_TO_HOST && size == RESULT_BYTES ? fopen(path, "rb") : NULL;
+    if (!result || fread(to, 1, size, result) != size) DRIVER(cuMemcpyAsync)(to, from, size, stream);
     if (result) fclose(result);
     return status;
 }
@@ -65,13 +72,15 @@ int cudaSetDevice(int device) { return current_device = device, STATUS; }
 int cudaGetDeviceProperties(struct properties *gpu) { return describe(gpu, STATUS); }
 int cudaGetDeviceProperties_v2(struct properties *gpu) { return describe(gpu, STATUS); }
 int cudaMemGetInfo(size_t *available, size_t *total) { return *available = *total = 1ul << 33, STATUS; }
-int cudaMalloc(void **memory, size_t size) { return allocate(memory, size, STATUS); }
-int cudaMallocHost(void **memory, size_t size) { return allocate(memory, size, STATUS); }
-int cudaHostAlloc(void **memory, size_t size) { return allocate(memory, size, STATUS); }
-int cudaMemcpy(void *to, void *from, size_t size, int way) { return copy(to, from, size, way, STATUS); }
-int cudaMemcpyAsync(void *to, void *from, size_t size, int way) { return copy(to, from, size, way, STATUS); }
+int cudaMalloc(void **memory, size_t size) { return take(memory, size, ON_DEVICE, STATUS); }
+int cudaFree(void *memory) { return DRIVER(stand_in_free)(memory); }
+int cudaMallocHost(void **memory, size_t size) { return take(memory, size, ON_HOST, STATUS); }
+int cudaHostAlloc(void **memory, size_t size) { return take(memory, size, ON_HOST, STATUS); }
+int cudaMemcpy(void *to, void *from, size_t size, int way) { return copy(to, from, size, way, NULL, STATUS); }
+int cudaMemcpyAsync(void *to, void *from, size_t size, int way, void *on) { return copy(to, from, size, way, on, STATUS); }
 int cudaStreamCreateWithFlags(void **stream) { return allocate(stream, HANDLE_SIZE, STATUS); }
 int cudaEventCreateWithFlags(void **event) { return allocate(event, HANDLE_SIZE, STATUS); }
+int cudaStreamEndCapture(void *stream, void **graph) { return allocate(graph, HANDLE_SIZE, STATUS); }
 int cudaStreamIsCapturing(void *stream, int *capturing) { return *capturing = 0, STATUS; }
 void *__cudaRegisterFatBinary(void) { return calloc(1, HANDLE_SIZE); }
 

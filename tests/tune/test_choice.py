@@ -55,34 +55,28 @@ def test_the_gpu_has_to_win_clearly_too(gpu, words):
     assert timed.best.candidate == ON_CPU and words in report.verdict(timed)
 
 
-@pytest.mark.parametrize(
-    "widths, chosen, note",
-    [
-        ((8,), PLAIN_GPU, "If the shape keeps changing, the CPU is faster"),
-        ((8, 8), PLAIN_GPU, "If the shape keeps changing, the CPU is faster"),
-        ((8, 16), ON_CPU, "If only these shapes ever come, the best is [GPU]"),
-    ],
-)
-def test_several_shapes_are_judged_by_the_cost_of_a_new_one(widths, chosen, note):
+@pytest.mark.parametrize("widths", [(8,), (8, 8), (1, 2, 4, 8)])
+def test_given_shapes_are_the_ones_in_use(widths):
     cpu, gpu = result(ON_CPU, (5, 5, 5), 5), result(PLAIN_GPU, (2, 2, 2), 120)
     timed = tuning(cpu, gpu, widths=widths)
     [said] = report.notes(timed)
-    assert timed.best.candidate == chosen and said.startswith(note)
+    assert timed.best.candidate == PLAIN_GPU
+    assert said.startswith("If the shape keeps changing, the CPU is faster")
 
 
 @pytest.mark.parametrize(
-    "gpu, copies, release, one_shape, names",
+    "gpu, copies, release, names",
     [
-        ("Conv", 0, (1, 32), True, "exhaustive search;no search;NHWC;CUDA graph;CUDA graph, NHWC"),
-        ("Conv", 0, (1, 32), False, "exhaustive search;no search;NHWC"),
-        ("Conv", 1, (1, 20), True, "exhaustive search;no search"),
-        ("(all)", 0, (1, 15), True, "heuristic search;no search;CUDA graph"),
-        ("MatMul", 0, (1, 32), True, "CUDA graph"),
+        ("Conv", 0, (1, 32), "exhaustive search;no search;NHWC;CUDA graph;CUDA graph, NHWC"),
+        ("Conv", 0, (1, 23), "exhaustive search;no search;NHWC"),
+        ("Conv", 1, (1, 20), "exhaustive search;no search"),
+        ("(all)", 0, (1, 15), "heuristic search;no search"),
+        ("MatMul", 0, (1, 32), "CUDA graph"),
     ],
 )
-def test_candidates(gpu, copies, release, one_shape, names):
+def test_candidates(gpu, copies, release, names):
     placement = Placement({gpu: 1}, {}, Copies(copies, copies))
-    timed = [each.name for each in choice.candidates_for(placement, release, one_shape)]
+    timed = [each.name for each in choice.candidates_for(placement, release)]
     assert timed == ["CPU", "GPU", *(f"GPU, {name}" for name in names.split(";"))]
 
 

@@ -1,0 +1,121 @@
+"""Streams, buffers and copies on a GPU that is known to work.
+
+All of it needs the GPU's context to be current, which `using` sees to. A stream is named by its
+handle, and memory by its address, whether it is on the GPU or on the host.
+"""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_size_t, c_void_p
+from typing import Iterator
+
+from ortboot._data import statuses
+from ortboot._errors import Failure, Problem
+from ortboot._gpu import driver, state
+
+# To the driver, this handle and 0 both mean the default stream.
+# https://docs.nvidia.com/cuda/cuda-driver-api/stream-sync-behavior.html
+DEFAULT_STREAM = 1
+CU_STREAM_NON_BLOCKING = 1
+CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 2, 9
+CU_MEMORYTYPE_HOST, CU_MEMORYTYPE_DEVICE = 1, 2
+CALL_FAILED = Problem("session-failed", "The NVIDIA driver refused a call.")
+
+
+class Stream:
+    """A stream that no other code uses for as long as this object lives.
+
+    It is then kept for the next one, because ONNX Runtime may still name it in a destructor.
+    """
+
+    def __init__(self, device_id: int) -> None:
+        self.device_id = device_id
+        idle = state.idle_streams.setdefault(device_id, [])
+        try:
+            self.handle = idle.pop()
+        except IndexError:
+            with using(device_id):
+                self.handle = create("cuStreamCreate", CU_STREAM_NON_BLOCKING)
+        weakref.finalize(self, idle.append, self.handle)
+
+
+class Buffer:
+    """Memory on the GPU, outside ONNX Runtime's arena, which is freed with this object."""
+
+    def __init__(self, device_id: int, size: int) -> None:
+        self.address = create("cuMemAlloc_v2", c_size_t(size))
+        destroy_with(self, device_id, "cuMemFree_v2", self.address)
+
+
+@contextmanager
+def using(device_id: int) -> Iterator[None]:
+    """Make a GPU's context current during a block, and then give the thread its own back."""
+    driver.open_library()
+    call("cuCtxPushCurrent_v2", driver.context(device_id))
+    try:
+        yield
+    finally:
+        driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def call(function: str, *arguments: object) -> None:
+    """Call a function of the driver, and raise a Failure if it does not succeed."""
+    status = driver.call(function, *arguments)
+    if status != statuses.SUCCESS:
+        evidence = f"{function}: CUDA failure {status} {driver.status_name(status)}".rstrip()
+        problem = statuses.PROBLEMS.get(status, CALL_FAILED)
+        raise Failure(problem.with_evidence(evidence)._replace(driver_status=status))
+
+
+def create(function: str, *arguments: object) -> int:
+    """Call a function that gives a new handle or address through its first argument."""
+    handle = c_void_p()
+    call(function, byref(handle), *arguments)
+    return handle.value or 0
+
+
+def destroy_with(owner: object, device_id: int, function: str, handle: int) -> None:
+    """Have a function of the driver called on a handle once its owner is gone."""
+    weakref.finalize(owner, _destroy, device_id, function, handle).atexit = False
+
+
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    """Queue a copy of some bytes, in any direction."""
+    if size:
+        call("cuMemcpyAsync", c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream))
+
+
+def fill(target: int, byte: int, size: int, stream: int) -> None:
+    """Queue the filling of memory on the GPU with one byte."""
+    call("cuMemsetD8Async", c_void_p(target), byte, c_size_t(size), c_void_p(stream))
+
+
+def wait_for(stream: int) -> None:
+    """Wait for one stream's work. To wait for the whole GPU would break any thread's capture."""
+    call("cuStreamSynchronize", c_void_p(stream))
+
+
+def memory_type(address: int) -> int | None:
+    """Return the CUmemorytype of an address, or None for ordinary, pageable memory."""
+    return _pointer_attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+
+
+def gpu_of(address: int) -> int | None:
+    """Return the number of the GPU that an address belongs to, or None if it belongs to none."""
+    return _pointer_attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+
+
+def _pointer_attribute(attribute: int, address: int) -> int | None:
+    value = c_int()
+    status = driver.call("cuPointerGetAttribute", byref(value), attribute, c_void_p(address))
+    return value.value if status == statuses.SUCCESS else None
+
+
+def _destroy(device_id: int, function: str, handle: int) -> None:
+    """Free a handle. That can fail only where CUDA is lost anyway, as in a forked child."""
+    with state.capture_lock:
+        if driver.call("cuCtxPushCurrent_v2", driver.context(device_id)) == statuses.SUCCESS:
+            driver.call(function, c_void_p(handle))
+            driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))

@@ -1,0 +1,123 @@
+"""Which models can be replayed, and which shapes get a CUDA graph. Nothing here uses the GPU."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Collection, Generic, Hashable, NamedTuple, Sequence, TypeVar
+
+from ortboot._data.providers import CONTROL_FLOW_OPERATORS, RANDOM_OPERATORS
+
+T = TypeVar("T")
+
+MAX_GRAPHS = 32
+MAX_BUFFER_BYTES = 256 * 2**20  # This is for the inputs and outputs of all a session's graphs.
+# A graph gives way only after this many runs without it, so that many shapes in turn do not churn.
+IDLE_RUNS = 2000
+MAX_KEYS_COUNTED = 1000
+
+
+class ModelFacts(NamedTuple):
+    """What a session shows of its model, before any run.
+
+    Attributes:
+        operators: The operators of its nodes, or none if ONNX Runtime does not tell.
+        cpu_inputs: The inputs whose values are read on the CPU, as the shape of a Reshape is.
+        cpu_outputs: The outputs that are computed on the CPU.
+    """
+
+    operators: Collection[str]
+    cpu_inputs: Sequence[str] = ()
+    cpu_outputs: Sequence[str] = ()
+    has_tensorrt: bool = False
+    shares_arena: bool = False
+
+
+def why_no_graph(facts: ModelFacts) -> str:
+    """Return why no graph of a model can be right, in words that follow "because", or ""."""
+    if facts.has_tensorrt:
+        return "the session has TensorRT"
+    if facts.shares_arena:
+        return "other sessions share its memory, through session.use_env_allocators"
+    for name in sorted(facts.operators):
+        if name in RANDOM_OPERATORS:
+            return f"its {name} would draw the same numbers in every replay"
+        if name in CONTROL_FLOW_OPERATORS:
+            return f"its {name} would take the same path in every replay"
+    return ""
+
+
+def why_no_graph_of_run(facts: ModelFacts) -> str:
+    """Return why plain `run` cannot use a graph, or "".
+
+    It takes any values, whereas a program that binds its inputs answers for those itself.
+    """
+    if not facts.operators:
+        return why_no_graph(facts) or "ONNX Runtime does not list its nodes, as it can from 1.24"
+    if facts.cpu_inputs:
+        return why_no_graph(facts) or f"its input {facts.cpu_inputs[0]!r} is read on the CPU"
+    if facts.cpu_outputs:
+        return why_no_graph(facts) or f"its output {facts.cpu_outputs[0]!r} is made on the CPU"
+    return why_no_graph(facts)
+
+
+class GraphCache(Generic[T]):
+    """A bounded set of graphs, each under a key that stands for the shapes of a call."""
+
+    def __init__(self, runs_before_capture: int) -> None:
+        self._runs_before_capture = runs_before_capture
+        self._graphs: dict[Hashable, T] = {}
+        self._sizes: dict[Hashable, int] = {}
+        self._last_used: dict[Hashable, int] = {}
+        self._counts: Counter[Hashable] = Counter()
+        self._largest: list[Sequence[int]] = []  # None of these fits within another.
+        self._runs = 0
+
+    def get(self, key: Hashable) -> T | None:
+        """Note that a run begins, and return the graph for it, if there is one."""
+        self._runs += 1
+        if key in self._graphs:
+            self._last_used[key] = self._runs
+        return self._graphs.get(key)
+
+    def expect_run(self, dimensions: Sequence[int] | None) -> None:
+        """Drop every graph if a run without one may be the largest yet. None means unknown.
+
+        Such a run makes ONNX Runtime replace buffers of its own that graphs read, as it does the
+        ones with which Gemm adds its bias.
+        """
+        if dimensions is not None:
+            if any(_fits_within(dimensions, large) for large in self._largest):
+                return
+            larger = [each for each in self._largest if not _fits_within(each, dimensions)]
+            self._largest = [*larger, dimensions]
+        self.clear()
+
+    def wants(self, key: Hashable, size: int) -> bool:
+        """Note a run without a graph, and return whether to capture one, making room if need be."""
+        if len(self._counts) >= MAX_KEYS_COUNTED:
+            self._counts.clear()
+        self._counts[key] += 1
+        if self._counts[key] < self._runs_before_capture or size > MAX_BUFFER_BYTES:
+            return False
+        while (
+            len(self._graphs) >= MAX_GRAPHS or sum(self._sizes.values()) + size > MAX_BUFFER_BYTES
+        ):
+            oldest = min(self._last_used, key=self._last_used.__getitem__)
+            if self._runs - self._last_used[oldest] < IDLE_RUNS:
+                return False
+            del self._graphs[oldest], self._sizes[oldest], self._last_used[oldest]
+            del self._counts[oldest]
+        return True
+
+    def add(self, key: Hashable, graph: T, size: int) -> None:
+        """Keep a graph that was wanted."""
+        self._graphs[key], self._sizes[key], self._last_used[key] = graph, size, self._runs
+
+    def clear(self) -> None:
+        """Drop every graph. Shapes that are still in use will get a new one."""
+        for table in (self._graphs, self._sizes, self._last_used, self._counts):
+            table.clear()
+
+
+def _fits_within(small: Sequence[int], large: Sequence[int]) -> bool:
+    return len(small) == len(large) and all(a <= b for a, b in zip(small, large))

@@ -1,0 +1,316 @@
+"""CUDA graphs through plain `run`, on a real GPU."""
+
+import pickle
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+import pytest
+from support import models
+from support.process import told
+from support.running import captures, graph_session, is_right, old_recipe, rows, watch
+
+import ortboot
+
+pytestmark = pytest.mark.gpu
+
+NODE_TEST_PROCESSES = 8
+
+
+@pytest.fixture
+def wide(gpu):
+    models.save(models.wide_inside(), gpu)
+    return gpu
+
+
+def agree(ours, theirs):
+    import numpy
+
+    if isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(agree, ours, theirs))
+    if not isinstance(theirs, numpy.ndarray) or theirs.dtype.kind != "f":
+        return bool(numpy.array_equal(ours, theirs))
+    is_close = ours.shape == theirs.shape and numpy.allclose(ours, theirs, 1e-3, 1e-5, True)
+    return bool(is_close) and ours.dtype == theirs.dtype
+
+
+@pytest.mark.parametrize("name", ["bert", "mobilenet-wide", "resnet50-wide"])
+def test_real_models_with_shapes_in_turn(gpu, exported, name):
+    path = exported(name)
+
+    def program():
+        import numpy
+
+        messages, warned = watch()
+        session, plain = graph_session(path), ortboot.create_session(path)
+        random = numpy.random.default_rng(0)
+        # There are more shapes than ONNX Runtime keeps plans for, and the largest comes late.
+        for sizes in (range(9, 0, -1), range(9, 0, -1), [10, 9]):
+            feeds = []
+            for size in [each for each in sizes for _ in range(2)]:
+                ids = random.integers(1000, size=(size, 8 * size))
+                text = {"input_ids": ids, "attention_mask": (ids > 100).astype("int64")}
+                image = {"x": random.random((1, 3, 48, 32 * size), "float32")}
+                feeds.append(text if name == "bert" else image)
+            results = [session.run(None, feed) for feed in feeds]
+            assert all(agree(ours, plain.run(None, feed)) for ours, feed in zip(results, feeds))
+        return captures(messages), [text for text in warned if "CUDA graph" in text]
+
+    assert gpu.run(program) == [11, []]
+
+
+def test_larger_shape_does_not_spoil_a_graph(wide):
+    """Gemm adds its bias with a buffer of ones, which ONNX Runtime replaces when it is outgrown."""
+    models.save(models.wide_inside(width=1), wide, "narrow.onnx")
+
+    def program():
+        import cupy
+
+        session, results, others = graph_session("narrow.onnx"), [], []
+        for count in (2**20, 2**20, 2**20, 2**22, 2**20, 2**20):
+            results.append(float(session.run(None, rows(count))[0].min()))
+            others += [cupy.zeros(2**20, "float32") for _ in range(4)]
+        return results
+
+    pytest.importorskip("cupy")
+    assert wide.run(program) == [2] * 6
+
+
+def test_tables_of_kernels_survive_other_shapes(gpu):
+    """Concat passes its sizes through pinned buffers, which a run of another shape uses again."""
+    inputs = {name: ("FLOAT", (2, f"{name}_columns")) for name in "abc"}
+    models.save(models.one_node("Concat", inputs, axis=1), gpu)
+
+    def program():
+        import numpy
+
+        messages, warned = watch()
+        session, random = graph_session(), numpy.random.default_rng(0)
+        for sizes in [(9, 9, 10), (1, 2, 3), (5, 1, 2), (2, 7, 1)] * 5:
+            feed = {n: random.random((2, size), "float32") for n, size in zip("abc", sizes)}
+            assert agree(session.run(None, feed), [numpy.hstack(list(feed.values()))])
+        return captures(messages), warned
+
+    assert gpu.run(program) == [4, []]
+
+
+def test_eight_threads_share_the_graphs(wide):
+    def program():
+        def work(number):
+            return sum(not is_right(session, 1 + v % 4, v + number) for v in range(400))
+
+        messages, warned = watch()
+        session = graph_session()
+        assert is_right(session, 4, 1)
+        with ThreadPoolExecutor(8) as pool:
+            return sum(pool.map(work, range(8))), captures(messages), warned
+
+    assert wide.run(program) == [0, 4, []]
+
+
+def test_captures_beside_sessions_that_come_run_and_go(wide):
+    def program():
+        def capture_again_and_again():
+            session = graph_session()
+            while not done.is_set():
+                assert all(is_right(session, 64, value) for value in range(4))
+                ortboot.release_memory(session)
+
+        def run_and_release():
+            session = ortboot.create_session("model.onnx")
+            while not done.is_set():
+                assert is_right(session, 4096, 1)
+                ortboot.release_memory(session)
+
+        def come_and_go():
+            try:
+                for value in range(20):
+                    assert is_right(ortboot.create_session("model.onnx"), 64, value)
+                    done.wait(0.02)
+            finally:
+                done.set()
+
+        messages, warned = watch()
+        done = threading.Event()
+        with ThreadPoolExecutor(4) as pool:
+            jobs = [capture_again_and_again] * 2 + [run_and_release, come_and_go]
+            for future in [pool.submit(job) for job in jobs]:
+                future.result()
+        return captures(messages), warned, [each for each in messages if "has failed" in each]
+
+    count, warned, failed = wide.run(program)
+    assert count > 5 and warned == failed == []
+
+
+def test_broken_capture_costs_no_result(wide):
+    def program():
+        import contextlib
+
+        import torch
+
+        def wait_for_the_gpu():
+            while not done.is_set():
+                with contextlib.suppress(RuntimeError):
+                    torch.cuda.synchronize()
+
+        messages, warned = watch()
+        session, done = graph_session(), threading.Event()
+        torch.cuda.synchronize()
+        thread = threading.Thread(target=wait_for_the_gpu)
+        thread.start()
+        try:
+            wrong = sum(not is_right(session, 64 - value // 8, value) for value in range(200))
+        finally:
+            done.set()
+            thread.join()
+        assert torch.ones(4, device="cuda").sum().item() == 4
+        return wrong, sum("has failed" in each for each in messages), len(warned)
+
+    wrong, broken, warnings = wide.run(program)
+    assert wrong == 0 and broken > 0 and warnings <= 1
+
+
+@pytest.mark.parametrize(
+    "operator, more, reason",
+    [
+        ("RandomUniformLike", {}, "the same numbers"),
+        ("Reshape", {"shape": ("INT64", (2,))}, "'shape' is read on the CPU"),
+        ("NonZero", {}, "waits for a result"),
+    ],
+)
+def test_model_that_cannot_be_replayed_warns_once(gpu, operator, more, reason):
+    models.save(models.one_node(operator, {"x": ("FLOAT", (12,)), **more}), gpu)
+
+    def program():
+        import numpy
+
+        _, warned = watch()
+        session, results = graph_session(), set()
+        for size in (1, 2, 3, 4, 6, 12):
+            feed = {
+                "x": (numpy.arange(12) < size).astype("float32"),
+                "shape": numpy.array([size, -1]),
+            }
+            [y] = session.run(None, {name: feed[name] for name in ("x", *more)})
+            results.add(repr(y))
+        return len(results), warned
+
+    count, [warning] = gpu.run(program)
+    assert count == 6 and warning.startswith("SlowModelWarning") and reason in warning
+
+
+def test_old_recipe_still_replays_beside_plain_runs(wide):
+    def program():
+        messages, warned = watch()
+        session = graph_session()
+        import onnxruntime
+
+        assert all(is_right(session, 512, value) for value in range(3))
+        run, results = old_recipe(session), []
+        for value in range(4):
+            results.append(run(rows(512, value))[0].max().item())
+            ortboot.release_memory(session)
+            assert is_right(session, 512, 7)
+            assert session.run(None, rows(2), onnxruntime.RunOptions())[0].max() == 4097
+        return results, captures(messages), warned
+
+    results, count, [warning] = wide.run(program)
+    assert results == [1, 4097, 8193, 12289] and count == 2 and "io_binding" in warning
+
+
+def test_callers_stream_is_waited_for(gpu):
+    models.save(models.absolute(), gpu)
+
+    def program():
+        import numpy
+        import torch
+
+        messages, _ = watch()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            session = graph_session(user_compute_stream=torch.cuda.current_stream())
+            x, y = torch.zeros(1, 64, device="cuda"), torch.zeros(1, 64, device="cuda")
+            binding, results = session.io_binding(), []
+            binding.bind_input("x", "cuda", 0, numpy.float32, (1, 64), x.data_ptr())
+            binding.bind_output("y", "cuda", 0, numpy.float32, (1, 64), y.data_ptr())
+            for value in range(5):
+                torch.cuda._sleep(10**8)
+                x.fill_(-value)
+                session.run_with_iobinding(binding)
+                results.append(y[0, 0].item())
+        return results, captures(messages)
+
+    assert gpu.run(program) == [[0, 1, 2, 3, 4], 1]
+
+
+def other_values(array, turn):
+    """Return other values that the model is likely to accept, such as indices in another order."""
+    import numpy
+
+    if turn == 0 or array.dtype.kind not in "fiub":
+        return array
+    moved = numpy.roll(array, turn, axis=0) if array.ndim else array
+    if array.dtype.kind == "f":
+        return numpy.array(moved * (1 + turn / 4), array.dtype)
+    return numpy.array(~moved if array.dtype.kind == "b" and turn % 2 else moved)
+
+
+def compare_node_test(model, feed, warned):
+    """Return how a node test fares with a graph, against a session without."""
+    try:
+        plain = ortboot.create_session(model)
+        is_random = not all(agree(plain.run(None, feed), plain.run(None, feed)) for _ in range(3))
+    except Exception:
+        return "does not run"
+    session = graph_session(model)
+    warned.clear()
+    for turn in (0, 0, 0, 1, 2, 0):
+        values = {name: other_values(array, turn) for name, array in feed.items()}
+        try:
+            expected = plain.run(None, values)
+        except Exception:
+            continue
+        if not agree(session.run(None, values), expected) and not is_random:
+            return "wrong"
+    ortboot.release_memory(session)
+    if is_random and not warned:
+        return "wrong"
+    return warned[0].partition(", as ")[2] if warned else "replayed"
+
+
+def test_onnx_node_tests_give_the_same_results(gpu):
+    from onnx.backend.test.case.node import collect_testcases
+
+    cases = []
+    for case in collect_testcases():
+        arrays = case.data_sets[0][0]
+        if all(isinstance(each, (numpy.ndarray, numpy.generic)) for each in arrays):
+            feed = {i.name: numpy.asarray(a) for i, a in zip(case.model.graph.input, arrays)}
+            cases.append((case.name, case.model.SerializeToString(), feed))
+    (gpu.home / "cases.pickle").write_bytes(pickle.dumps(cases))
+
+    def program():
+        import os
+
+        messages, warned = watch()
+        with open("cases.pickle", "rb") as file:
+            share = pickle.load(file)[int(os.environ["PART"]) :: NODE_TEST_PROCESSES]
+        outcomes = {}
+        for name, model, feed in share:
+            print(name, flush=True)
+            messages.clear()
+            outcomes[name] = compare_node_test(model, feed, warned)
+            assert captures(messages) or outcomes[name] != "replayed", name
+        # After a kernel's fault, the later models would only seem not to run.
+        ortboot.create_session("model.onnx")
+        return outcomes
+
+    script, outcomes = gpu.script(program), {}
+    with ThreadPoolExecutor(NODE_TEST_PROCESSES) as pool:
+        parts = range(NODE_TEST_PROCESSES)
+        for done in pool.map(lambda part: gpu.command(gpu.python, script, PART=part), parts):
+            outcomes.update(told(done))
+    counts = Counter(outcomes.values())
+    print(*counts.most_common(), sep="\n")
+    assert [name for name, outcome in outcomes.items() if outcome == "wrong"] == []
+    assert counts["replayed"] > 400

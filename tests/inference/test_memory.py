@@ -1,0 +1,218 @@
+"""Giving memory back and running out of it, with ONNX Runtime's real arena."""
+
+import gc
+import os
+import pickle
+import sys
+import types
+
+import pytest
+from support import models, native, stub_cuda
+from support.running import failure_of, free_mib, rows, watch
+
+import ortboot
+
+pytestmark = pytest.mark.provider
+every_release = pytest.mark.parametrize("release", stub_cuda.RELEASES, indirect=True)
+
+ROWS_IN_A_MIB = 64  # That is for the largest tensor of wide.onnx.
+
+
+def mib_held_after_a_large_run(session):
+    session.run(None, rows(1))
+    before = free_mib()
+    for count in (256 * ROWS_IN_A_MIB, *[1] * 50):
+        session.run(None, rows(count))
+    return before - free_mib()
+
+
+@every_release
+def test_memory_comes_back_unless_it_is_kept(copying):
+    def program():
+        gc.disable()
+        given_back = mib_held_after_a_large_run(ortboot.create_session("wide.onnx"))
+        start = free_mib()
+        session = ortboot.create_session("wide.onnx", keep_memory=True)
+        kept = mib_held_after_a_large_run(session)
+        ortboot.release_memory(session)
+        released = start - free_mib()
+        mib_held_after_a_large_run(session)
+        del session
+        return given_back, kept, released, start - free_mib()
+
+    given_back, kept, released, deleted = copying.run(program)
+    assert kept >= 256 and max(given_back, released) < 5 and deleted == 0
+
+
+def plain_session(session_class=None):
+    import onnxruntime
+
+    session_class = session_class or onnxruntime.InferenceSession
+    return session_class("wide.onnx", providers=["CUDAExecutionProvider"])
+
+
+def test_patch_reaches_subclasses_and_outlasts_unpatch(copying):
+    def program():
+        ortboot.patch()
+        import onnxruntime
+
+        class Counting(onnxruntime.InferenceSession):
+            runs = 0
+
+            def run(self, *arguments):
+                self.runs += 1
+                return super().run(*arguments)
+
+        counting, session = plain_session(Counting), plain_session()
+        held = [mib_held_after_a_large_run(counting)]
+        ortboot.patch(keep_memory=True)
+        held.append(mib_held_after_a_large_run(plain_session()))
+        ortboot.unpatch()
+        return counting.runs, *held, mib_held_after_a_large_run(session)
+
+    runs, of_subclass, kept, after_unpatch = copying.run(program)
+    assert runs == 52 and kept >= 256 and max(of_subclass, after_unpatch) < 5
+
+
+def test_run_command_gives_back_unless_told_to_keep(copying):
+    script = copying.script(lambda: mib_held_after_a_large_run(plain_session()))
+    given_back, kept = (
+        int(copying.cli("run", *flags, script).stdout.split()[-1])
+        for flags in ([], ["--keep-memory"])
+    )
+    assert given_back < 5 and kept >= 256
+
+
+def test_any_session_can_be_released_and_no_other_is_changed(copying):
+    def program():
+        ours = ortboot.create_session("wide.onnx")
+        theirs = plain_session()
+        kept = mib_held_after_a_large_run(theirs)
+        before = free_mib()
+        ortboot.release_memory(theirs)
+        assert type(ours) is type(theirs) and theirs.run(None, rows(1))
+        return kept, free_mib() - before, failure_of(ortboot.release_memory, "wide.onnx")[0]
+
+    kept, released, refusal = copying.run(program)
+    assert min(kept, released) >= 256 and "needs an InferenceSession, not str" in refusal
+
+
+def test_set_providers_ends_the_old_session(copying):
+    def program():
+        gc.disable()
+        ortboot.create_session("wide.onnx")
+        start = free_mib()
+        session = ortboot.create_session("wide.onnx")
+        session.run(None, rows(256 * ROWS_IN_A_MIB))
+        session.set_providers(["CPUExecutionProvider"])
+        ortboot.release_memory(session)
+        on_cpu = start - free_mib(), session.run(None, rows(1))[0].item()
+        session.set_providers(["CUDAExecutionProvider"])
+        session.set_providers(["CUDAExecutionProvider"])
+        return on_cpu, mib_held_after_a_large_run(session)
+
+    on_cpu, held = copying.run(program)
+    assert on_cpu == [0, 4097] and held < 5
+
+
+def test_run_outlives_the_name_of_its_session(copying):
+    assert copying.run(lambda: len(ortboot.create_session("wide.onnx").run(None, rows(3))[0])) == 3
+
+
+def test_second_try_rescues_growing_batches(copying):
+    def program():
+        messages, _ = watch()
+        options = {"gpu_mem_limit": "200MiB", "arena_extend_strategy": "same_as_requested"}
+        session = ortboot.create_session("wide.onnx", provider_options=options)
+        for size in range(30, 90, 10):
+            session.run(None, rows(size * ROWS_IN_A_MIB))
+        return sum("trying again" in message for message in messages)
+
+    assert copying.run(program) > 0
+
+
+@pytest.mark.parametrize("keep_memory", [False, True])
+def test_other_sessions_and_torch_give_way(copying, keep_memory):
+    def program():
+        emptied = []
+        first = ortboot.create_session("wide.onnx", keep_memory=keep_memory)
+        second = ortboot.create_session("wide.onnx")
+        sys.modules["torch.cuda"] = types.ModuleType("torch.cuda")
+        sys.modules["torch.cuda"].empty_cache = lambda: emptied.append(True)
+        first.run(None, rows(1000 * ROWS_IN_A_MIB))
+        try:
+            return bool(second.run(None, rows(1000 * ROWS_IN_A_MIB))), emptied
+        except ortboot.OrtbootError:
+            return False, emptied
+
+    assert copying.run(program) == [not keep_memory, [True]]
+
+
+def test_creation_makes_room_too(copying):
+    def program():
+        first = ortboot.create_session("wide.onnx")
+        first.run(None, rows(1))
+        first.run(None, rows(64 * ROWS_IN_A_MIB))
+        os.environ["FAKE_FREE_MIB"] = str(3072 - free_mib() + 4)
+        return ortboot.create_session("heavy.onnx").get_providers()[0]
+
+    models.save(models.wide_inside(width=2**21), copying, "heavy.onnx")
+    assert copying.run(program) == "CUDAExecutionProvider"
+
+
+@every_release
+def test_limit_is_blamed_in_orts_own_class(copying):
+    def program():
+        def class_of_orts(call, *arguments):
+            try:
+                call(*arguments)
+            except Exception as error:
+                return type(error).__name__
+
+        limited = {"provider_options": {"gpu_mem_limit": "5MiB"}}
+        session = ortboot.create_session("wide.onnx", **limited)
+        in_run = failure_of(session.run, None, rows(64 * ROWS_IN_A_MIB))
+        at_creation = failure_of(ortboot.create_session, "heavy.onnx", **limited)
+        assert session.run(None, rows(1))
+
+        providers = ortboot.providers(gpu_mem_limit="5MiB")
+        plain = type(session)("wide.onnx", providers=providers)
+        return [
+            (*in_run, class_of_orts(plain.run, None, rows(64 * ROWS_IN_A_MIB))),
+            (*at_creation, class_of_orts(type(session), "heavy.onnx", None, providers)),
+        ]
+
+    models.save(models.wide_inside(width=2**21), copying, "heavy.onnx")
+    for what, (text, classes, orts) in zip(("batch", "model"), copying.run(program)):
+        assert text.startswith(f"[out-of-memory] The {what} does not fit within gpu_mem_limit, 5 ")
+        assert "is smaller than requested" in text and orts in classes
+
+
+def test_size_and_other_processes_are_blamed(copying):
+    def program():
+        session = ortboot.create_session("wide.onnx")
+        before = free_mib()
+        causes = [failure_of(session.run, None, rows(n * ROWS_IN_A_MIB))[0] for n in (9000, 4000)]
+        try:
+            session.run(None, rows(4000 * ROWS_IN_A_MIB))
+        except ortboot.OrtbootError as error:
+            copy = pickle.loads(pickle.dumps(error))
+            assert str(copy) == str(error) and isinstance(copy, type(error.__cause__))
+        return causes, before - free_mib()
+
+    nvml = native.nvml(copying.home / "nvml").parent
+    path = f"{copying.env['LD_LIBRARY_PATH']}:{nvml}"
+    (too_large, crowded), held = copying.run(program, LD_LIBRARY_PATH=path, FAKE_OWN_MIB=100)
+    assert "The batch is too large for this GPU" in too_large and held < 5
+    assert "Other processes hold" in crowded and "This process holds 100 MiB" in crowded
+
+
+def test_other_errors_are_orts_own(copying):
+    def program():
+        messages, _ = watch()
+        try:
+            ortboot.create_session("wide.onnx").run(["absent"], rows(1))
+        except Exception as error:
+            return type(error).__name__, any("trying again" in each for each in messages)
+
+    assert copying.run(program) == ["InvalidArgument", False]
