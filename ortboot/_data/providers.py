@@ -170,6 +170,8 @@ RANDOM_OPERATORS = frozenset(
 CONTROL_FLOW_OPERATORS = frozenset(
     ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "WhisperBeamSearch")
 )
+# The size of these operators' outputs depends on the values of their inputs.
+FILTERING_OPERATORS = frozenset(("NonZero", "NonMaxSuppression", "Compress", "Unique"))
 # These read only a tensor's size.
 SHAPE_OPERATORS = frozenset(("Shape", "Size"))
 # These make a large tensor out of a few numbers, and so end a stretch of shape arithmetic.

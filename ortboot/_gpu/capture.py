@@ -84,8 +84,10 @@ class Graph:
         finally:
             if graph:
                 driver.call("cuGraphDestroy", graph)
-        streams.destroy_with(self, self._stream.device_id, "cuGraphExecDestroy", executable)
-        self._executable = c_void_p(executable)
+        self._executable, device_id = c_void_p(executable), self._stream.device_id
+        # cuBLAS allocates inside a graph, and the driver would keep that memory for later graphs.
+        streams.call_after(self, device_id, "cuDeviceGraphMemTrim", driver.device_handle(device_id))
+        streams.call_after(self, device_id, "cuGraphExecDestroy", self._executable)
 
     def launch(self, stream: int) -> None:
         """Queue the captured work on a stream."""

@@ -7,9 +7,7 @@ handle, and memory by its address, whether it is on the GPU or on the host.
 from __future__ import annotations
 
 import weakref
-from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
-from typing import Iterator
 
 from ortboot._data import statuses
 from ortboot._errors import Failure, Problem
@@ -46,17 +44,20 @@ class Buffer:
 
     def __init__(self, device_id: int, size: int) -> None:
         self.address = create("cuMemAlloc_v2", c_size_t(size))
-        destroy_with(self, device_id, "cuMemFree_v2", self.address)
+        call_after(self, device_id, "cuMemFree_v2", c_void_p(self.address))
 
 
-@contextmanager
-def using(device_id: int) -> Iterator[None]:
-    """Make a GPU's context current during a block, and then give the thread its own back."""
-    driver.open_library()
-    call("cuCtxPushCurrent_v2", driver.context(device_id))
-    try:
-        yield
-    finally:
+class using:
+    """A context manager that makes a GPU's context current, and then restores the thread's own."""
+
+    def __init__(self, device_id: int) -> None:
+        self._device_id = device_id
+
+    def __enter__(self) -> None:
+        driver.open_library()
+        call("cuCtxPushCurrent_v2", driver.context(self._device_id))
+
+    def __exit__(self, *exception: object) -> None:
         driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
@@ -76,9 +77,9 @@ def create(function: str, *arguments: object) -> int:
     return handle.value or 0
 
 
-def destroy_with(owner: object, device_id: int, function: str, handle: int) -> None:
-    """Have a function of the driver called on a handle once its owner is gone."""
-    weakref.finalize(owner, _destroy, device_id, function, handle).atexit = False
+def call_after(owner: object, device_id: int, function: str, argument: object) -> None:
+    """Have a function of the driver called once an object is gone. The last one comes first."""
+    weakref.finalize(owner, _clean_up, device_id, function, argument).atexit = False
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
@@ -113,9 +114,9 @@ def _pointer_attribute(attribute: int, address: int) -> int | None:
     return value.value if status == statuses.SUCCESS else None
 
 
-def _destroy(device_id: int, function: str, handle: int) -> None:
-    """Free a handle. That can fail only where CUDA is lost anyway, as in a forked child."""
+def _clean_up(device_id: int, function: str, argument: object) -> None:
+    """Make a call that can fail only where CUDA is lost anyway, as in a forked child."""
     with state.capture_lock:
         if driver.call("cuCtxPushCurrent_v2", driver.context(device_id)) == statuses.SUCCESS:
-            driver.call(function, c_void_p(handle))
+            driver.call(function, argument)
             driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))

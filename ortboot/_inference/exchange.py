@@ -52,6 +52,7 @@ class Source(NamedTuple):
     tensor: Tensor
     device_id: int | None
     stream: int
+    library: Library | None = None
 
 
 class Library(Protocol):
@@ -99,7 +100,7 @@ class Torch:
             tensor = tensor.detach().clone(memory_format=self._torch.contiguous_format)
         dtype = str(tensor.dtype).rpartition(".")[2]
         dense = Tensor(tensor.data_ptr(), tuple(tensor.shape), dtype, tensor)
-        return Source(dense, tensor.get_device(), self.stream())
+        return Source(dense, tensor.get_device(), self.stream(), self)
 
 
 class CuPy:
@@ -119,7 +120,7 @@ class CuPy:
         if not array.flags.c_contiguous or array.data.ptr % ALIGNMENT:
             array = array.copy(order="C")
         dense = Tensor(array.data.ptr, array.shape, array.dtype.name, array)
-        return Source(dense, array.device.id, self.stream())
+        return Source(dense, array.device.id, self.stream(), self)
 
 
 class DLTensor(ctypes.Structure):
@@ -139,19 +140,18 @@ class DLTensor(ctypes.Structure):
     )
 
 
-def library_of(value: object, device_id: int) -> Torch | CuPy | None:
-    """Return torch or CuPy if a value is one of its arrays. This imports neither."""
+def read(value: Any, device_id: int) -> Source | None:
+    """Read an array for a session on that GPU, or return None if it is on no GPU.
+
+    This imports neither torch nor CuPy.
+    """
     if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return Torch(device_id)
+        return Torch(device_id).read(value)
     if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        return CuPy()
-    return None
-
-
-def read_by_standard(value: Any, device_id: int) -> Source | None:
-    """Read an array of any other library, or return None if it is not on a GPU."""
+        return CuPy().read(value)
     if hasattr(value, "__dlpack__"):
         return _read_dlpack(value)
+
     interface = value.__cuda_array_interface__
     (address, _is_read_only), dtype = interface["data"], numpy.dtype(interface["typestr"])
     name = f"masked {dtype}" if interface.get("mask") is not None else str(dtype)
@@ -184,7 +184,10 @@ def _read_dlpack(value: Any) -> Source | None:
     dtype = kind if kind == "bool" else f"{kind}{exported.bits * exported.lanes}"
     shape, strides = tuple(exported.shape[: exported.ndim]), None
     if exported.strides:
-        strides = tuple(step * exported.bits // 8 for step in exported.strides[: exported.ndim])
+        # The product must wrap as in C, for CuPy exports a negative stride as a huge one:
+        # https://github.com/cupy/cupy/issues/10172
+        steps = exported.strides[: exported.ndim]
+        strides = tuple(c_int64(step * exported.bits // 8).value for step in steps)
     address = (exported.data or 0) + exported.byte_offset
     tensor = Tensor(address, shape, dtype, capsule, strides)
     return Source(tensor, exported.device_id, DEFAULT_STREAM)

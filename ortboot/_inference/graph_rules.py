@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Collection, Generic, Hashable, NamedTuple, Sequence, TypeVar
 
-from ortboot._data.providers import CONTROL_FLOW_OPERATORS, RANDOM_OPERATORS
+from ortboot._data.providers import CONTROL_FLOW_OPERATORS, FILTERING_OPERATORS, RANDOM_OPERATORS
 
 T = TypeVar("T")
 
@@ -43,6 +43,8 @@ def why_no_graph(facts: ModelFacts) -> str:
             return f"its {name} would draw the same numbers in every replay"
         if name in CONTROL_FLOW_OPERATORS:
             return f"its {name} would take the same path in every replay"
+        if name in FILTERING_OPERATORS:
+            return f"its {name} would give the same number of results in every replay"
     return ""
 
 
@@ -52,7 +54,7 @@ def why_no_graph_of_run(facts: ModelFacts) -> str:
     It takes any values, whereas a program that binds its inputs answers for those itself.
     """
     if not facts.operators:
-        return why_no_graph(facts) or "ONNX Runtime does not list its nodes, as it can from 1.24"
+        return why_no_graph(facts) or "ONNX Runtime lists none of its nodes (it does from 1.24)"
     if facts.cpu_inputs:
         return why_no_graph(facts) or f"its input {facts.cpu_inputs[0]!r} is read on the CPU"
     if facts.cpu_outputs:

@@ -18,13 +18,12 @@ from ortboot._data.providers import STREAM_OPTION, TENSORRT
 from ortboot._errors import Failure, SlowModelWarning, log, printable, warn
 from ortboot._gpu import streams
 from ortboot._gpu.capture import CannotReplay, Graph
-from ortboot._inference import graph_rules, replay
+from ortboot._inference import graph_rules, memory, replay
 from ortboot._inference.call import Call, run_entry
 from ortboot._inference.exchange import Tensor
 from ortboot._inference.graph_rules import GraphCache, ModelFacts
-from ortboot._inference.memory import SHRINK_ENTRY
 from ortboot._inference.replay import Replay
-from ortboot._inference.tensors import Signature
+from ortboot._inference.tensors import NO_WAIT_ENTRY, Tensors
 from ortboot._session import construct, failures, slow_model, state
 from ortboot._session.model import describe, source_of
 
@@ -37,7 +36,12 @@ RUNS_BEFORE_CAPTURE, RUNS_OPTION = 2, "min_num_runs_before_cuda_graph_capture"
 # Another thread can break a capture, by waiting for the whole GPU.
 MAX_BROKEN_CAPTURES = 3
 # CUDA answers in these words to the call that a capture does not allow.
-REFUSAL_PHRASES = ("CUDA failure 900", "StreamCaptureUnsupported", "raph capture")
+REFUSAL_PHRASES = (
+    "CUDA failure 900",
+    "CUDA failure 907",
+    "StreamCaptureUnsupported",
+    "raph capture",
+)
 GRAPH_ID_ENTRY, NO_GRAPH_ID = "gpu_graph_id", "-1"
 GPU_MEMORY_NAME = "Cuda"
 
@@ -51,7 +55,7 @@ class Graphs:
         """`options` are CUDA's, as the caller gave them."""
         self.lock = threading.RLock()
         self._ort, self._session, self._stream = ort, session, stream
-        self._signature = Signature(session)
+        self._tensors = Tensors(session, stream.device_id)
         self._callers_stream = int(options.get(STREAM_OPTION, 0))
         runs_before_capture = max(RUNS_BEFORE_CAPTURE, int(options.get(RUNS_OPTION, 0)))
         self._replays: GraphCache[Replay] = GraphCache(runs_before_capture)
@@ -72,7 +76,7 @@ class Graphs:
             if known:
                 return known.run(call)
 
-            shrinks = run_entry(call.run_options, SHRINK_ENTRY)
+            shrinks = run_entry(call.run_options, memory.SHRINK_ENTRY)
             self._replays.expect_run(None if key is None or shrinks else _dimensions_of(call))
             outputs = run_without_graph(call)
             if key is not None and call.run_options is None and not self._why_no_replay:
@@ -83,15 +87,15 @@ class Graphs:
     def run_with_iobinding(self, iobinding: Binding, run_options: RunOptions | None) -> None:
         """Do as ONNX Runtime does: capture the first run with each gpu_graph_id, and replay it."""
         graph_id = run_entry(run_options, GRAPH_ID_ENTRY) or "0"
+        if run_entry(run_options, NO_WAIT_ENTRY) == "1":
+            run_options = None  # The caller cannot wait for a stream of ours, so each run does.
         with self.alone():
             self.stop_replays("run_with_iobinding")
             if graph_id in self._bound_graphs:
                 self._bound_graphs[graph_id][0].launch(self._stream.handle)
-                streams.wait_for(self._stream.handle)
                 return
 
             self._session.run_with_iobinding(iobinding, run_options)
-            streams.wait_for(self._stream.handle)
             if graph_id != NO_GRAPH_ID:
                 if not self._why_no_graph:
                     self._try_capture(self._capture_binding, graph_id, iobinding, run_options)
@@ -104,11 +108,16 @@ class Graphs:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Keep other runs out, and wait for the stream on which the caller wanted this one."""
+        """Keep other runs out, and wait for the stream on which the caller wanted this one.
+
+        At the end, wait for the session's stream. ONNX Runtime may have left a callback there,
+        which would abort the process if the session ended first.
+        """
         with self.lock, streams.using(self._stream.device_id):
             if self._callers_stream:
                 streams.wait_for(self._callers_stream)
             yield
+            streams.wait_for(self._stream.handle)
 
     def stop_replays(self, method: str) -> None:
         """Stop replaying `run`, which could overwrite what the program now keeps in the arena."""
@@ -116,12 +125,12 @@ class Graphs:
         self._replays.clear()
 
     def _capture_run(self, key: Hashable, call: Call, outputs: Sequence[Any]) -> None:
-        signature = self._signature
-        if not signature.can_bind(call) or call.feed.keys() != signature.required:
+        tensors = self._tensors
+        if not tensors.can_bind(call) or call.feed.keys() != tensors.required:
             self._why_no_replay = "it has inputs or outputs that cannot be bound to the GPU"
             return
-        inputs = _described(call.feed, signature.inputs)
-        results = _described(dict(zip(call.names or signature.outputs, outputs)), signature.outputs)
+        inputs = _described(call.feed, tensors.inputs)
+        results = _described(dict(zip(call.names or tensors.outputs, outputs)), tensors.outputs)
         if self._replays.wants(key, replay.size_of([*inputs.values(), *results.values()])):
             self._try_capture(self._add_replay, key, call, inputs, results)
 
@@ -137,7 +146,7 @@ class Graphs:
             self._session.run_with_iobinding(binding, options)
         graph = Graph(self._stream)
         replay.capture_binding(
-            self._ort, self._session, binding, graph, self._stream, owns_outputs=False
+            self._ort, self._session, binding, graph, self._stream, options, owns_outputs=False
         )
         self._bound_graphs[graph_id] = graph, binding
 
@@ -160,7 +169,9 @@ class Graphs:
             if any(phrase in str(error) for phrase in REFUSAL_PHRASES):
                 reason = "one of its nodes waits for a result from the GPU"
             elif self._broken_captures >= MAX_BROKEN_CAPTURES:
-                reason = f"{MAX_BROKEN_CAPTURES} captures have failed, the last with: {error}"
+                reason = (
+                    f"{MAX_BROKEN_CAPTURES} captures have failed, for reasons that are in the log"
+                )
             else:
                 return
         self._why_no_graph = self._why_no_replay = reason

@@ -10,13 +10,13 @@ from ortboot._data.element_types import DTYPES_BY_ORT_NAME
 from ortboot._gpu import streams
 from ortboot._gpu.capture import CannotReplay, Graph
 from ortboot._gpu.streams import Buffer, Stream
-from ortboot._inference import exchange, tensors
+from ortboot._inference import exchange, memory, tensors
 from ortboot._inference.exchange import ALIGNMENT, Tensor
-from ortboot._inference.memory import LOG_ONLY_FATAL
+from ortboot._session import failures
 
 if TYPE_CHECKING:
     from ortboot._inference.call import Call
-    from ortboot._session.protocols import Binding, Ort, Session
+    from ortboot._session.protocols import Binding, Ort, RunOptions, Session
 
 # Kernels that add with atomic operations round differently each time.
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-3, 1e-5
@@ -75,10 +75,11 @@ def capture_binding(
     binding: Binding,
     graph: Graph,
     stream: Stream,
+    run_options: RunOptions | None = None,
     *,
     owns_outputs: bool,
 ) -> None:
-    """Capture a binding that has just been run, and check that a replay gives the same outputs.
+    """Capture a binding that has just been run, and check a replay against one more run.
 
     With `owns_outputs` they are wiped first, which shows an output that the graph does not write.
 
@@ -88,13 +89,18 @@ def capture_binding(
     if not all(each.data_type() in DTYPES_BY_ORT_NAME for each in binding.get_outputs()):
         raise CannotReplay("an output is not a tensor of ordinary numbers")
     outputs = tensors.outputs_of(binding)
-    expected = [exchange.to_numpy(output, stream.handle) for output in outputs]
 
     options = ort.RunOptions()
-    options.log_severity_level = LOG_ONLY_FATAL
+    options.log_severity_level = memory.LOG_ONLY_FATAL
     options.add_run_config_entry(tensors.NO_WAIT_ENTRY, "1")
-    with graph.capture():
-        session.run_with_iobinding(binding, options)
+    try:
+        with graph.capture():
+            session.run_with_iobinding(binding, options)
+    finally:
+        # A run that does not wait leaves its pinned buffers for the next one to free. Left over at
+        # the session's end, they would abort the process.
+        failures.retry_during_capture(session.run_with_iobinding, binding, run_options)
+    expected = [exchange.to_numpy(output, stream.handle) for output in outputs]
 
     if owns_outputs:
         for output in outputs:

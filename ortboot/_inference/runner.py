@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 from ortboot._data.providers import CONVOLUTIONS, CUDA, GRAPH_OPTIONS
@@ -21,7 +21,7 @@ from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
     from ortboot._inference.graphs import Graphs
-    from ortboot._inference.tensors import Signature
+    from ortboot._inference.tensors import Tensors
     from ortboot._session.protocols import Binding, Ort, RunOptions, Session
 
 # A release lets the runs of other threads end first, as it cannot free a region that one is using.
@@ -45,9 +45,11 @@ class Runner:
         self.graphs: Graphs | None = None
 
         self._ort = ort
-        self._signature: Signature | None = None
+        self._is_unused = True
+        self._tensors_once_used: Tensors | None = None
         self._policy = memory.ReleasePolicy()
-        self._plans: shapes.PlanCache | None = shapes.PlanCache(release_of(ort.__version__))
+        self._plans: shapes.PlanCache | None = None
+        self._plans_lock = threading.RLock()
         self._lock = threading.RLock()  # No run begins or is counted while this is held.
         self._threads_running: set[int] = set()
         state.runners[id(self)] = weakref.ref(self)
@@ -66,15 +68,11 @@ class Runner:
         Raises:
             OrtbootError: The GPU is out of memory, or an array has the wrong device or type.
         """
-        call = Call(output_names, input_feed, run_options)
-        with ExplainFailures():
-            outputs = self._run_with_second_try(call)
-
-        size = sum([getattr(each, "nbytes", 0) for each in (*input_feed.values(), *outputs)])
-        with self._lock:
-            if not self.keeps_memory and self._policy.is_due_after(size, time.monotonic()):
-                self.release_memory()
-        return outputs
+        try:
+            return self._run_with_second_try(Call(output_names, input_feed, run_options))
+        except Failure:
+            with ExplainFailures():  # Any other exception is to stay as ONNX Runtime raised it.
+                raise
 
     def run_with_iobinding(self, iobinding: Binding, run_options: RunOptions | None = None) -> None:
         """Compute a binding's outputs, with the session's graphs."""
@@ -93,16 +91,14 @@ class Runner:
         """Give back all the memory that the session is not using."""
         if self._has_graph_of_orts():  # Its scratch memory looks unused.
             return
-        with self._lock, ExitStack() as held:
+        with self._lock:
             deadline = time.monotonic() + DRAIN_SECONDS
             while self._threads_running and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
-            if self.graphs:
-                held.enter_context(self.graphs.lock)
-                if not self.graphs.drop():
-                    return
-            with gpu_state.capture_lock, driver.keep_current_context():
-                memory.shrink_arena(self._ort, self.session, self.device_id)
+            with self.graphs.lock if self.graphs else nullcontext():
+                if self.graphs is None or self.graphs.drop():
+                    with gpu_state.capture_lock, driver.keep_current_context():
+                        memory.shrink_arena(self._ort, self.session, self.device_id)
 
     def __del__(self) -> None:
         state.runners.pop(id(self), None)
@@ -134,53 +130,72 @@ class Runner:
             raise Failure(problem) from (None if isinstance(error, Failure) else error)
 
     def _run(self, call: Call) -> Sequence[Any]:
+        """Run a call once, and then give memory back if that is due."""
         thread = threading.get_ident()
         try:
             with self._lock:
                 self._threads_running.add(thread)
             if foreign_arrays(call.feed):
-                return self._run_with_tensors(call)
-            return self._run_or_replay(call)
+                call = self._tensors().accept(call)
+            if self._is_unused:
+                self._prepare_first_run(call)
+            if self.graphs:
+                outputs = self.graphs.run(call, self._run_without_graph)
+            else:
+                outputs = self._run_without_graph(call)
         finally:
             self._threads_running.discard(thread)
 
-    def _run_with_tensors(self, call: Call) -> Sequence[Any]:
-        from ortboot._gpu import streams
-        from ortboot._inference import tensors
+        if not self.keeps_memory:
+            size = 0
+            for array in (*call.feed.values(), *outputs):
+                size += getattr(array, "nbytes", 0)
+            with self._lock:
+                if self._policy.is_due_after(size, time.monotonic()):
+                    self.release_memory()
+        return outputs
 
-        self._signature = self._signature or tensors.Signature(self.session)
-        with streams.using(self.device_id):
-            return self._run_or_replay(tensors.accept(call, self._signature, self.device_id))
+    def _prepare_first_run(self, call: Call) -> None:
+        """Do what would otherwise have lengthened the session's creation, or needs a feed."""
+        self._is_unused = False
+        if CONVOLUTIONS & slow_model.operators_of(self.session, CUDA):
+            self._plans = shapes.PlanCache(release_of(self._ort.__version__))
+        small_feed = None if self.keeps_memory else memory.small_first_feed(self.session, call.feed)
+        if small_feed:
+            with self.graphs.alone() if self.graphs else nullcontext():
+                memory.run_quietly(self.session, small_feed, self._ort.RunOptions())
 
-    def _run_or_replay(self, call: Call) -> Sequence[Any]:
-        if self.graphs:
-            return self.graphs.run(call, self._run_without_graph)
-        return self._run_without_graph(call)
+    def _tensors(self) -> Tensors:
+        if self._tensors_once_used is None:
+            from ortboot._inference.tensors import Tensors
+
+            self._tensors_once_used = Tensors(self.session, self.device_id)
+        return self._tensors_once_used
 
     def _run_without_graph(self, call: Call) -> Sequence[Any]:
-        if call.library and self._signature:
-            from ortboot._inference import tensors
-
-            arguments = self.session, call, self._signature, self.device_id
-            outputs: Sequence[Any] = failures.retry_during_capture(tensors.run, *arguments)
+        names, feed, run_options, library = call
+        if library:
+            outputs: Sequence[Any] = failures.retry_during_capture(self._tensors().run, call)
         else:
-            outputs = failures.retry_during_capture(self.session.run, *call[:3])
+            outputs = failures.retry_during_capture(self.session.run, names, feed, run_options)
         if not outputs and self._has_graph_of_orts():
             raise bad_option(
                 "ONNX Runtime has replayed a CUDA graph of its own, which gives run() no outputs.",
                 "Use IO binding, or pass enable_cuda_graph to ortboot, with 1.18 or later.",
             )
-        self._watch_shapes(call)
+        if self._plans:
+            self._watch_shapes(call)
         return outputs
 
     def _watch_shapes(self, call: Call) -> None:
         """Warn, only once, if the session keeps planning its convolutions."""
-        plans = self._plans
-        if plans and plans.is_thrashing_after(shapes.shapes_for_convolutions(call.feed)):
+        with self._plans_lock:
+            plans = self._plans
+            if not plans or not plans.is_thrashing_after(shapes.shapes_for_convolutions(call.feed)):
+                return
             self._plans = None
-            if CONVOLUTIONS & slow_model.operators_of(self.session, CUDA):
-                message = f"{describe(source_of(self.session))} {shapes.advice(plans.capacity)}"
-                warn(SlowModelWarning(printable(message)))
+        message = f"{describe(source_of(self.session))} {shapes.advice(plans.capacity)}"
+        warn(SlowModelWarning(printable(message)))
 
     def _release_and_measure(self) -> int:
         """Give back what is unused, and return how many bytes that has freed."""

@@ -25,14 +25,41 @@ if TYPE_CHECKING:
 NO_WAIT_ENTRY = "disable_synchronize_execution_providers"
 
 
-class Signature:
-    """The names of a model's inputs and outputs, each with its dtype, or None if it has none."""
+class Tensors:
+    """Checks and binds the tensors of one session's runs.
 
-    def __init__(self, session: Session) -> None:
-        inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
-        self.inputs = {each.name: DTYPES_BY_ORT_NAME.get(each.type) for each in inputs}
-        self.outputs = {e.name: DTYPES_BY_ORT_NAME.get(e.type) for e in session.get_outputs()}
+    Attributes:
+        inputs: The dtype of each input, or None for one that is not a tensor of ordinary numbers.
+        outputs: The same for each output.
+        required: The inputs that have no default in the model.
+    """
+
+    def __init__(self, session: Session, device_id: int) -> None:
+        self._session, self._device_id = session, device_id
+        self.inputs = _dtypes_of([*session.get_inputs(), *session.get_overridable_initializers()])
+        self.outputs = _dtypes_of(session.get_outputs())
         self.required = {each.name for each in session.get_inputs()}
+
+    def accept(self, call: Call) -> Call:
+        """Check a call's arrays, wait until they are written, and return a call with Tensors.
+
+        The outputs are to belong to the first of torch and CuPy that the feed has, or to NumPy.
+        """
+        for name, value in call.feed.items():
+            if isinstance(value, numpy.ndarray) and self.inputs.get(name):
+                self._require_dtype(name, value.dtype.name)
+
+        with streams.using(self._device_id):
+            sources = {
+                name: self._read(name, call.feed[name]) for name in foreign_arrays(call.feed)
+            }
+            for stream in {source.stream for source in sources.values()}:
+                streams.wait_for(stream)
+            usable = {name: _for_kernels(name, source.tensor) for name, source in sources.items()}
+        libraries = (source.library for source in sources.values() if source.library)
+        return call._replace(
+            feed={**call.feed, **usable}, library=next(libraries, exchange.NumPy())
+        )
 
     def can_bind(self, call: Call) -> bool:
         """Return whether a call has only arrays of numbers, by the names that the model has."""
@@ -43,51 +70,63 @@ class Signature:
             and all(map(self.outputs.get, call.names or self.outputs))
         )
 
+    def run(self, call: Call) -> list[Any]:
+        """Run a call that has been accepted, and return arrays of its library."""
+        assert call.library
+        with streams.using(self._device_id):
+            if self.can_bind(call):
+                return deliver(self._run_bound(call), call.library)
+            return self._run_through_host(call, call.library)
 
-def accept(call: Call, signature: Signature, device_id: int) -> Call:
-    """Check a call's tensors, wait until they are written, and return it with a Tensor for each.
+    def _read(self, name: str, value: object) -> Source:
+        source = exchange.read(value, self._device_id)
+        if source is None or source.device_id != self._device_id:
+            is_on_a_gpu = source is not None and source.device_id is not None
+            place = "on another GPU" if is_on_a_gpu else "not on a GPU"
+            raise bad_option(
+                f"The input {name!r} is {place}, and the session is on GPU {self._device_id}.",
+                f"Move it to cuda:{self._device_id}, or pass a NumPy array.",
+            )
+        self._require_dtype(name, source.tensor.dtype)
+        return source
 
-    The outputs are to belong to the first of torch and CuPy that the feed has, or else to NumPy.
-    """
-    sources: dict[str, Source] = {}
-    libraries: list[Library] = []
-    for name in foreign_arrays(call.feed):
-        value = call.feed[name]
-        library = exchange.library_of(value, device_id)
-        source = library.read(value) if library else exchange.read_by_standard(value, device_id)
-        sources[name] = _checked(name, source, signature, device_id)
-        libraries += [library] if library else []
-    for name, value in call.feed.items():
-        if isinstance(value, numpy.ndarray) and signature.inputs.get(name):
-            _require_dtype(name, value.dtype.name, signature)
+    def _require_dtype(self, name: str, dtype: str) -> None:
+        if name not in self.inputs:
+            raise bad_option(f"The model has no input {name!r}, only {', '.join(self.inputs)}.")
+        if dtype != self.inputs[name]:
+            wanted = self.inputs[name] or "a type that cannot be passed on the GPU"
+            raise bad_option(f"The input {name!r} is {dtype}, and the model takes {wanted}.")
 
-    for stream in {source.stream for source in sources.values()}:
-        streams.wait_for(stream)
-    usable = {name: _for_kernels(name, source.tensor) for name, source in sources.items()}
-    return call._replace(feed={**call.feed, **usable}, library=[*libraries, exchange.NumPy()][0])
+    def _run_bound(self, call: Call) -> list[Tensor]:
+        """Run with each tensor bound by its address, and return the outputs in the arena."""
+        binding = self._session.io_binding()
+        for name, value in call.feed.items():
+            if isinstance(value, Tensor):
+                bind(binding.bind_input, name, value, self._device_id)
+            else:
+                binding.bind_cpu_input(name, value)
+        names = call.names or list(self.outputs)
+        for name in names:
+            binding.bind_output(name, "cuda", self._device_id)
 
+        self._session.run_with_iobinding(binding, call.run_options)
+        if run_entry(call.run_options, NO_WAIT_ENTRY) == "1":
+            binding.synchronize_outputs()
+        outputs = dict(zip(dict.fromkeys(names), outputs_of(binding)))
+        return [outputs[name] for name in names]
 
-def run(session: Session, call: Call, signature: Signature, device_id: int) -> list[Any]:
-    """Run a call that has been accepted, and return arrays of its library."""
-    assert call.library
-    if not signature.can_bind(call):
-        return _run_through_host(session, call, call.library)
-
-    binding = session.io_binding()
-    for name, value in call.feed.items():
-        if isinstance(value, Tensor):
-            bind(binding.bind_input, name, value, device_id)
-        else:
-            binding.bind_cpu_input(name, value)
-    names = list(call.names or signature.outputs)
-    for name in names:
-        binding.bind_output(name, "cuda", device_id)
-
-    session.run_with_iobinding(binding, call.run_options)
-    if run_entry(call.run_options, NO_WAIT_ENTRY) == "1":
-        binding.synchronize_outputs()
-    outputs = dict(zip(dict.fromkeys(names), outputs_of(binding)))
-    return deliver([outputs[name] for name in names], call.library)
+    def _run_through_host(self, call: Call, library: Library) -> list[Any]:
+        """Make an ordinary run, for strings, sequences and whatever else cannot be bound."""
+        feed = {
+            name: _to_host(name, value) if isinstance(value, Tensor) else value
+            for name, value in call.feed.items()
+        }
+        outputs = list(self._session.run(call.names, feed, call.run_options))
+        for index, output in enumerate(outputs):
+            if isinstance(output, numpy.ndarray) and output.dtype.name in ELEMENT_TYPES:
+                on_host = Tensor(output.ctypes.data, output.shape, output.dtype.name, output)
+                [outputs[index]] = deliver([on_host], library)
+        return outputs
 
 
 def bind(method: Any, name: str, tensor: Tensor, device_id: int) -> None:
@@ -119,29 +158,8 @@ def deliver(outputs: Iterable[Tensor], library: Library) -> list[Any]:
     return arrays
 
 
-def from_numpy(array: Any) -> Tensor:
-    """Return a NumPy array as a tensor on the host, with its elements in order."""
-    dense = numpy.ascontiguousarray(array)
-    return Tensor(dense.ctypes.data, array.shape, array.dtype.name, dense)
-
-
-def _checked(name: str, source: Source | None, signature: Signature, device_id: int) -> Source:
-    if source is None or source.device_id != device_id:
-        place = "not on a GPU" if not source or source.device_id is None else "on another GPU"
-        raise bad_option(
-            f"The input {name!r} is {place}, and the session is on GPU {device_id}.",
-            f"Move it to cuda:{device_id}, or pass a NumPy array.",
-        )
-    _require_dtype(name, source.tensor.dtype, signature)
-    return source
-
-
-def _require_dtype(name: str, dtype: str, signature: Signature) -> None:
-    if name not in signature.inputs:
-        raise bad_option(f"The model has no input {name!r}. It has {', '.join(signature.inputs)}.")
-    if dtype != signature.inputs[name]:
-        wanted = signature.inputs[name] or "a type that cannot be passed on the GPU"
-        raise bad_option(f"The input {name!r} is {dtype}, and the model takes {wanted}.")
+def _dtypes_of(arguments: Iterable[Any]) -> dict[str, str | None]:
+    return {each.name: DTYPES_BY_ORT_NAME.get(each.type) for each in arguments}
 
 
 def _for_kernels(name: str, tensor: Tensor) -> Any:
@@ -164,13 +182,3 @@ def _to_host(name: str, tensor: Tensor) -> Any:
     if tensor.dtype == "bfloat16":
         raise bad_option(f"The input {name!r} has to pass through NumPy, which has no bfloat16.")
     return exchange.to_numpy(tensor)
-
-
-def _run_through_host(session: Session, call: Call, library: Library) -> list[Any]:
-    """Make an ordinary run, for strings, sequences and whatever else cannot be bound."""
-    feed = {n: _to_host(n, v) if isinstance(v, Tensor) else v for n, v in call.feed.items()}
-    outputs = list(session.run(call.names, feed, call.run_options))
-    for index, output in enumerate(outputs):
-        if isinstance(output, numpy.ndarray) and output.dtype.name in ELEMENT_TYPES:
-            [outputs[index]] = deliver([from_numpy(output)], library)
-    return outputs

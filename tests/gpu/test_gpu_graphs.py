@@ -1,14 +1,17 @@
 """CUDA graphs through plain `run`, on a real GPU."""
 
+import contextlib
+import os
 import pickle
+import re
 import threading
-from collections import Counter
+import warnings
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 from support import models
-from support.process import told
 from support.running import captures, graph_session, is_right, old_recipe, rows, watch
 
 import ortboot
@@ -145,8 +148,6 @@ def test_captures_beside_sessions_that_come_run_and_go(wide):
 
 def test_broken_capture_costs_no_result(wide):
     def program():
-        import contextlib
-
         import torch
 
         def wait_for_the_gpu():
@@ -167,8 +168,8 @@ def test_broken_capture_costs_no_result(wide):
         assert torch.ones(4, device="cuda").sum().item() == 4
         return wrong, sum("has failed" in each for each in messages), len(warned)
 
-    wrong, broken, warnings = wide.run(program)
-    assert wrong == 0 and broken > 0 and warnings <= 1
+    wrong, broken, warned = wide.run(program)
+    assert wrong == 0 and broken > 0 and warned <= 1
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,7 @@ def test_broken_capture_costs_no_result(wide):
     [
         ("RandomUniformLike", {}, "the same numbers"),
         ("Reshape", {"shape": ("INT64", (2,))}, "'shape' is read on the CPU"),
-        ("NonZero", {}, "waits for a result"),
+        ("NonZero", {}, "the same number of results"),
     ],
 )
 def test_model_that_cannot_be_replayed_warns_once(gpu, operator, more, reason):
@@ -255,62 +256,81 @@ def other_values(array, turn):
     return numpy.array(~moved if array.dtype.kind == "b" and turn % 2 else moved)
 
 
-def compare_node_test(model, feed, warned):
+def compare_node_test(model, feed, messages, warned):
     """Return how a node test fares with a graph, against a session without."""
-    try:
+    feeds = [{n: other_values(a, turn) for n, a in feed.items()} for turn in (0, 0, 0, 1, 2, 0)]
+    expected = {}
+    with contextlib.suppress(Exception):
         plain = ortboot.create_session(model)
-        is_random = not all(agree(plain.run(None, feed), plain.run(None, feed)) for _ in range(3))
-    except Exception:
+        for index, values in enumerate(feeds):
+            with contextlib.suppress(Exception):
+                expected[index] = plain.run(None, values)
+    ortboot.create_session("model.onnx")  # This raises if a kernel's fault has ended CUDA.
+    if not expected.keys() >= {0, 1, 2}:
         return "does not run"
+
+    print("STEP with a graph", flush=True)
     session = graph_session(model)
-    warned.clear()
-    for turn in (0, 0, 0, 1, 2, 0):
-        values = {name: other_values(array, turn) for name, array in feed.items()}
-        try:
-            expected = plain.run(None, values)
-        except Exception:
-            continue
-        if not agree(session.run(None, values), expected) and not is_random:
-            return "wrong"
+    del messages[:], warned[:]
+    is_same = [agree(session.run(None, feeds[index]), expected[index]) for index in expected]
     ortboot.release_memory(session)
-    if is_random and not warned:
+    if not agree(expected[0], expected[1]) or not agree(expected[0], expected[2]):
+        return "is random" if warned else "wrong"
+    if not all(is_same) or not (warned or captures(messages)):
         return "wrong"
     return warned[0].partition(", as ")[2] if warned else "replayed"
+
+
+def compare_node_tests():
+    """Print the outcome of each node test that CASES numbers, as soon as it is known."""
+    messages, warned = watch()
+    with open("cases.pickle", "rb") as file:
+        cases = pickle.load(file)
+    for index in map(int, os.environ["CASES"].split()):
+        outcome = compare_node_test(*cases[index], messages, warned)
+        print("STEP done:", outcome, flush=True)
+
+
+def outcomes_of(gpu, script, indexes):
+    """Run some node tests, in a new process whenever one has died."""
+    outcomes = []
+    while len(outcomes) < len(indexes):
+        left = indexes[len(outcomes) :]
+        done = gpu.command(gpu.python, script, CASES=" ".join(map(str, left)))
+        steps = re.findall(r"^STEP (.*)", done.stdout, re.M)
+        outcomes += [step[len("done: ") :] for step in steps if step.startswith("done: ")]
+        if steps[-1:] == ["with a graph"]:
+            print(done.stderr[-2000:])
+            outcomes.append("wrong")
+        elif not steps:  # Nothing came before it, so ONNX Runtime alone is to blame.
+            outcomes.append("crashes without a graph")
+        elif done.returncode and len(outcomes) == len(indexes):
+            outcomes[-1] = "wrong"
+    return outcomes
 
 
 def test_onnx_node_tests_give_the_same_results(gpu):
     from onnx.backend.test.case.node import collect_testcases
 
-    cases = []
-    for case in collect_testcases():
+    names, cases = [], []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        collected = collect_testcases()
+    for case in collected:
         arrays = case.data_sets[0][0]
         if all(isinstance(each, (numpy.ndarray, numpy.generic)) for each in arrays):
             feed = {i.name: numpy.asarray(a) for i, a in zip(case.model.graph.input, arrays)}
-            cases.append((case.name, case.model.SerializeToString(), feed))
+            names.append(case.name)
+            cases.append((case.model.SerializeToString(), feed))
     (gpu.home / "cases.pickle").write_bytes(pickle.dumps(cases))
 
-    def program():
-        import os
-
-        messages, warned = watch()
-        with open("cases.pickle", "rb") as file:
-            share = pickle.load(file)[int(os.environ["PART"]) :: NODE_TEST_PROCESSES]
-        outcomes = {}
-        for name, model, feed in share:
-            print(name, flush=True)
-            messages.clear()
-            outcomes[name] = compare_node_test(model, feed, warned)
-            assert captures(messages) or outcomes[name] != "replayed", name
-        # After a kernel's fault, the later models would only seem not to run.
-        ortboot.create_session("model.onnx")
-        return outcomes
-
-    script, outcomes = gpu.script(program), {}
+    gpu.wrapper = ()
+    script, by_outcome = gpu.script(compare_node_tests), defaultdict(list)
+    parts = [range(first, len(cases), NODE_TEST_PROCESSES) for first in range(NODE_TEST_PROCESSES)]
     with ThreadPoolExecutor(NODE_TEST_PROCESSES) as pool:
-        parts = range(NODE_TEST_PROCESSES)
-        for done in pool.map(lambda part: gpu.command(gpu.python, script, PART=part), parts):
-            outcomes.update(told(done))
-    counts = Counter(outcomes.values())
-    print(*counts.most_common(), sep="\n")
-    assert [name for name, outcome in outcomes.items() if outcome == "wrong"] == []
-    assert counts["replayed"] > 400
+        for part, outcomes in zip(parts, pool.map(lambda p: outcomes_of(gpu, script, p), parts)):
+            for index, outcome in zip(part, outcomes):
+                by_outcome[outcome].append(names[index])
+    for outcome, its in sorted(by_outcome.items(), key=lambda item: -len(item[1])):
+        print("OUTCOME", len(its), outcome, its[:3])
+    assert by_outcome["wrong"] == [] and len(by_outcome["replayed"]) > 400

@@ -13,6 +13,7 @@ from support import models
 from support.running import captures, failure_of, free_mib, graph_session, is_right, rows, watch
 
 import ortboot
+from benchmarks.workloads import bert_feed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
@@ -44,11 +45,17 @@ def test_memory_of_a_large_run_comes_back(wide):
     assert min(large, large_again) > 1000 and max(small, small_again) < 50
 
 
-def test_memory_comes_back_if_the_first_run_was_the_large_one(wide):
-    def program():
-        return held_after_each(ortboot.create_session("model.onnx"), LARGE, SMALL)
+def test_memory_comes_back_if_the_first_run_was_the_large_one(gpu, exported):
+    path, large, small = exported("bert"), bert_feed(96, 512), bert_feed(1, 32)
 
-    assert wide.run(program)[0] < -1000
+    def program():
+        session, free = ortboot.create_session(path), []
+        for feed in (large, *[small] * 50):
+            session.run(None, feed)
+            free.append(free_mib())
+        return free[-1] - free[0]
+
+    assert gpu.run(program) > 2000
 
 
 def test_kept_memory_comes_back_when_asked_and_with_the_session(wide):
@@ -101,6 +108,22 @@ def test_giving_back_never_frees_what_a_graph_uses(wide):
     pytest.importorskip("cupy")
     (large, small), count = wide.run(program)
     assert large > 1000 and small < 200 and count >= 5
+
+
+def test_graphs_end_with_their_session(gpu, exported):
+    path, feed = exported("bert"), bert_feed(1, 32)
+
+    def program():
+        gc.disable()
+        free = []
+        for options in ({}, {"enable_cuda_graph": True}):
+            session = ortboot.create_session(path, provider_options=options)
+            assert all(session.run(None, feed) for _ in range(4))
+            del session
+            free.append(free_mib())
+        return free[0] - free[1]
+
+    assert gpu.run(program) < 16
 
 
 def test_growing_batches_fit_under_a_limit(wide):

@@ -1,5 +1,6 @@
 """CUDA graphs and changing shapes, with the real provider and a driver that captures copies."""
 
+import ctypes
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -150,6 +151,26 @@ def test_old_recipe_is_replayed_and_keeps_its_memory(copying):
         return results, len(calls_of("launch")), len(warned)
 
     assert copying.run(program) == [[0, 6, 12, 18], 4, 1]
+
+
+@pytest.mark.parametrize("release", ["1.23.2"], indirect=True)
+def test_no_callback_is_left_for_the_end_of_the_session(copying):
+    """Concat's tables are freed by a callback, which aborts if it outlives the session."""
+
+    def program():
+        session = graph_session()
+        stream = ctypes.c_void_p(session._ortboot_runner.graphs._stream.handle)
+        callbacks = ctypes.CDLL("libcuda.so.1").stand_in_callbacks
+        feed = {name: numpy.ones((2, size), "float32") for name, size in zip("abc", (1, 2, 3))}
+        session.run(None, feed)
+        after_run = callbacks(stream, 0)
+        old_recipe(session)(feed)
+        del session
+        return after_run, callbacks(stream, 0), len(calls_of("launch"))
+
+    inputs = {name: ("FLOAT", (2, f"{name}_columns")) for name in "abc"}
+    models.save(models.one_node("Concat", inputs, axis=1), copying)
+    assert copying.run(program) == [0, 0, 1]
 
 
 def test_each_graph_id_has_its_graph_and_minus_one_has_none(copying):

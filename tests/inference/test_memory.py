@@ -6,6 +6,7 @@ import pickle
 import sys
 import types
 
+import numpy
 import pytest
 from support import models, native, stub_cuda
 from support.running import failure_of, free_mib, rows, watch
@@ -42,6 +43,21 @@ def test_memory_comes_back_unless_it_is_kept(copying):
 
     given_back, kept, released, deleted = copying.run(program)
     assert kept >= 256 and max(given_back, released) < 5 and deleted == 0
+
+
+@every_release
+def test_memory_comes_back_if_a_text_models_first_batch_is_the_large_one(copying):
+    def program():
+        session = ortboot.create_session("text.onnx")
+        before, held = free_mib(), []
+        for shape in ((32, 512), *[(1, 8)] * 50):
+            session.run(None, dict.fromkeys(("ids", "mask"), numpy.ones(shape, "int64")))
+            held.append(before - free_mib())
+        return held[0], held[-1]
+
+    models.save(models.text_model(), copying, "text.onnx")
+    large, small = copying.run(program)
+    assert large >= 256 and small < 5
 
 
 def plain_session(session_class=None):

@@ -13,7 +13,7 @@ static int table_lock;
 struct end { size_t offsets[4]; int type; void *host, *device, *array[2]; size_t pitch[2]; };
 struct copy { struct end source, target; size_t width, height, depth; };
 struct graph { size_t count; struct copy copies[MAX_COPIES]; };
-struct stream { struct graph *capture; };
+struct stream { struct graph *capture; int callbacks; };
 
 static size_t free_bytes(void) { return ((size_t)setting("FAKE_FREE_MIB", 3072) << 20) - in_use; }
 
@@ -83,7 +83,15 @@ int cuStreamCreate(void **stream, unsigned flags) {
 }
 
 int cuStreamDestroy_v2(void *stream) { return record("free", gettid() == getpid()), stand_in_free(stream); }
-int cuStreamSynchronize(size_t stream) { return record("wait", stream < 100 ? stream : -1), setting("FAKE_FAULT", 0); }
+
+int cuStreamSynchronize(struct stream *stream) {
+    int is_ours = stream && block_of((char *)stream);
+    if (is_ours) stream->callbacks = 0;
+    return record("wait", is_ours ? -1 : (size_t)stream), setting("FAKE_FAULT", 0);
+}
+
+/* Counts the callbacks that nothing has waited for. */
+int stand_in_callbacks(struct stream *stream, int more) { return stream->callbacks += more; }
 
 int cuStreamBeginCapture_v2(struct stream *stream, int mode) {
     stream->capture = calloc(1, sizeof(struct graph));

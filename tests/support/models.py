@@ -102,6 +102,20 @@ def wide_inside(width=4096):
     return build(nodes, {"x": ("rows", 1)}, {"y": ("rows", 1)}, weights)
 
 
+def text_model():
+    """Return a model of token ids and their mask, which is wide inside as `wide_inside` is."""
+    nodes = [
+        helper.make_node("Mul", ["ids", "mask"], ["kept"]),
+        helper.make_node("Gather", ["table", "kept"], ["wide"]),
+        helper.make_node("MatMul", ["wide", "v"], ["y"]),
+    ]
+    weights = {"table": numpy.ones((2, 4096), "float32"), "v": numpy.ones((4096, 1), "float32")}
+    model = build(nodes, dict.fromkeys(("ids", "mask"), ("batch", "tokens")), {"y": None}, weights)
+    for each in model.graph.input:
+        each.type.tensor_type.elem_type = TensorProto.INT64
+    return model
+
+
 def save(model, machine, name="model.onnx"):
     """Write a model into a machine's working directory, and return the file's name."""
     (machine.home / name).write_bytes(model.SerializeToString())

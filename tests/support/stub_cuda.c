@@ -81,6 +81,10 @@ int cudaMemcpyAsync(void *to, void *from, size_t size, int way, void *on) { retu
 int cudaStreamCreateWithFlags(void **stream) { return allocate(stream, HANDLE_SIZE, STATUS); }
 int cudaEventCreateWithFlags(void **event) { return allocate(event, HANDLE_SIZE, STATUS); }
 int cudaStreamEndCapture(void *stream, void **graph) { return allocate(graph, HANDLE_SIZE, STATUS); }
+int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) {
+    return DRIVER(stand_in_callbacks)(stream, 1), function(data), STATUS;
+}
+
 int cudaStreamIsCapturing(void *stream, int *capturing) { return *capturing = 0, STATUS; }
 void *__cudaRegisterFatBinary(void) { return calloc(1, HANDLE_SIZE); }
 
