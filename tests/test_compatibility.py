@@ -21,14 +21,16 @@ SIGNATURES = {
     "preload": "(*, search_paths=(), cudnn=True, tensorrt=False, strict=True)",
     "resolve": "(*, search_paths=(), cudnn=True, tensorrt=False)",
     "create_session": "(model, device_id=None, *, provider_options=None, providers=None, "
-    "sess_options=None, fallback=None, validate=True, tensorrt=False, search_paths=())",
+    "sess_options=None, fallback=None, validate=True, tensorrt=False, search_paths=(), "
+    "keep_memory=False)",
+    "release_memory": "(session)",
     "provider_options": "(device_id=0, **options)",
     "providers": "(device_id=0, **options)",
     "require_gpu": "(session, device_id=None)",
     "is_available": "(device_id=0)",
     "warm_up": "(device_id=0)",
     "patch": "(device_id=None, *, override_cpu=False, provider_options=None, fallback=None, "
-    "search_paths=())",
+    "search_paths=(), keep_memory=False)",
     "unpatch": "()",
     "diagnose": "(model=None, device_id=None, *, provider_options=None, search_paths=())",
 }
@@ -51,7 +53,16 @@ FLAGS = {
         *("--dry-run", "-y", "--yes"),
         *("--extra", "--group", "-r", "--requirement", "--upgrade"),
     },
-    "run": {"-h", "--help", "--device", "--override-cpu", "-m", "--option", "--fallback"},
+    "run": {
+        "-h",
+        "--help",
+        "--device",
+        "--override-cpu",
+        "-m",
+        "--option",
+        "--fallback",
+        "--keep-memory",
+    },
     "env": {"-h", "--help", "--export", "--tensorrt"},
 }
 VARIABLES = {

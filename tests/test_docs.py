@@ -1,6 +1,5 @@
 """The manual's examples run, and its tables agree with the code's."""
 
-import ast
 import importlib.util
 import os
 import re
@@ -15,8 +14,6 @@ from support.process import ask
 
 from ortboot._data import providers
 from ortboot._errors import CODES
-from ortboot._tune import choice
-from ortboot._tune.report import call_to_paste
 
 CUDA = "CUDAExecutionProvider"
 PAGES = {
@@ -106,12 +103,6 @@ def test_liveness_probe(recipes):
         return healthy, probe()
 
     assert recipes.run(program) == [["200 OK", "ok"], ["503 Service Unavailable", "context-lost"]]
-
-
-def test_graph_recipe_is_what_tune_prints():
-    """tests/gpu runs both."""
-    call = call_to_paste(choice.WITH_GRAPH, "model.onnx", 0)
-    assert ast.dump(ast.parse(FILES["graph.py"])) == ast.dump(ast.parse(call))
 
 
 @pytest.mark.large

@@ -57,6 +57,7 @@ def test_session_imports_no_commands_advice_or_child_processes(working):
     own, _, threads = working.run(program)
     unwanted = ("_cli", "_run", "_tune", "_doctor", "_advice", "_fix")
     unwanted += ("_system.packages", "_system.child")
+    unwanted += ("_inference.tensors", "_inference.graph", "_gpu.streams")
     assert "_session.create" in own and [name for name in own if name.startswith(unwanted)] == []
     assert threads == [
         "ortboot driver",

@@ -96,7 +96,7 @@ def _add_graphs(runner: Runner, stream: Stream, options: Mapping[str, str]) -> N
         has_user_compute_stream=str(int(callers_stream != "0")),
     )
     # The creating thread has a set of ONNX Runtime's buffers to itself until its first run. After
-    # this one, all threads use the same set, as `GraphCache.expect_run` assumes.
+    # this one, all threads use the same set, as `GraphCache.note_run` assumes.
     memory.shrink_arena(ort, session, runner.device_id)
 
 

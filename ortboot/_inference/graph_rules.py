@@ -53,13 +53,15 @@ def why_no_graph_of_run(facts: ModelFacts) -> str:
 
     It takes any values, whereas a program that binds its inputs answers for those itself.
     """
+    if why_no_graph(facts):
+        return why_no_graph(facts)
     if not facts.operators:
-        return why_no_graph(facts) or "ONNX Runtime lists none of its nodes (it does from 1.24)"
+        return "ONNX Runtime lists none of its nodes (it does from 1.24)"
     if facts.cpu_inputs:
-        return why_no_graph(facts) or f"its input {facts.cpu_inputs[0]!r} is read on the CPU"
+        return f"its input {facts.cpu_inputs[0]!r} is read on the CPU"
     if facts.cpu_outputs:
-        return why_no_graph(facts) or f"its output {facts.cpu_outputs[0]!r} is made on the CPU"
-    return why_no_graph(facts)
+        return f"its output {facts.cpu_outputs[0]!r} is made on the CPU"
+    return ""
 
 
 class GraphCache(Generic[T]):
@@ -81,11 +83,11 @@ class GraphCache(Generic[T]):
             self._last_used[key] = self._runs
         return self._graphs.get(key)
 
-    def expect_run(self, dimensions: Sequence[int] | None) -> None:
-        """Drop every graph if a run without one may be the largest yet. None means unknown.
+    def note_run(self, dimensions: Sequence[int] | None) -> None:
+        """Drop every graph if a run without one may have been the largest yet.
 
         Such a run makes ONNX Runtime replace buffers of its own that graphs read, as it does the
-        ones with which Gemm adds its bias.
+        ones with which Gemm adds its bias. None stands for a run that may have done anything.
         """
         if dimensions is not None:
             if any(_fits_within(dimensions, large) for large in self._largest):
@@ -95,7 +97,7 @@ class GraphCache(Generic[T]):
         self.clear()
 
     def wants(self, key: Hashable, size: int) -> bool:
-        """Note a run without a graph, and return whether to capture one, making room if need be."""
+        """Count a run of a key, and return whether to capture it, making room if need be."""
         if len(self._counts) >= MAX_KEYS_COUNTED:
             self._counts.clear()
         self._counts[key] += 1

@@ -76,9 +76,13 @@ class Graphs:
             if known:
                 return known.run(call)
 
-            shrinks = run_entry(call.run_options, memory.SHRINK_ENTRY)
-            self._replays.expect_run(None if key is None or shrinks else _dimensions_of(call))
-            outputs = run_without_graph(call)
+            dimensions = None
+            try:
+                outputs = run_without_graph(call)
+                if key is not None and not run_entry(call.run_options, memory.SHRINK_ENTRY):
+                    dimensions = _dimensions_of(call)
+            finally:
+                self._replays.note_run(dimensions)
             if key is not None and call.run_options is None and not self._why_no_replay:
                 self._capture_run(key, call, outputs)
             self._warn_once(self._why_no_replay)
@@ -142,8 +146,7 @@ class Graphs:
         self._replays.add(key, new, new.nbytes)
 
     def _capture_binding(self, graph_id: str, binding: Binding, options: RunOptions | None) -> None:
-        for _ in range(RUNS_BEFORE_CAPTURE - 1):
-            self._session.run_with_iobinding(binding, options)
+        self._session.run_with_iobinding(binding, options)  # This is the second run.
         graph = Graph(self._stream)
         replay.capture_binding(
             self._ort, self._session, binding, graph, self._stream, options, owns_outputs=False
@@ -169,9 +172,7 @@ class Graphs:
             if any(phrase in str(error) for phrase in REFUSAL_PHRASES):
                 reason = "one of its nodes waits for a result from the GPU"
             elif self._broken_captures >= MAX_BROKEN_CAPTURES:
-                reason = (
-                    f"{MAX_BROKEN_CAPTURES} captures have failed, for reasons that are in the log"
-                )
+                reason = f"{MAX_BROKEN_CAPTURES} captures have failed (the log says why)"
             else:
                 return
         self._why_no_graph = self._why_no_replay = reason

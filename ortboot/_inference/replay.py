@@ -96,19 +96,18 @@ def capture_binding(
     try:
         with graph.capture():
             session.run_with_iobinding(binding, options)
-    finally:
-        # A run that does not wait leaves its pinned buffers for the next one to free. Left over at
-        # the session's end, they would abort the process.
-        failures.retry_during_capture(session.run_with_iobinding, binding, run_options)
-    expected = [exchange.to_numpy(output, stream.handle) for output in outputs]
-
-    if owns_outputs:
-        for output in outputs:
+        for output in outputs if owns_outputs else ():
             streams.fill(output.address, UNWRITTEN, output.nbytes, stream.handle)
-    graph.launch(stream.handle)
-    for output, before in zip(outputs, expected):
-        if not _is_close(exchange.to_numpy(output, stream.handle), before):
-            raise CannotReplay("a replay gave other results than a run")
+        graph.launch(stream.handle)
+        replayed = [exchange.to_numpy(output, stream.handle) for output in outputs]
+    finally:
+        # Whatever has happened, this leaves the true outputs. It also frees the pinned buffers that
+        # a run which does not wait leaves behind, and that would abort the process at its end.
+        failures.retry_during_capture(session.run_with_iobinding, binding, run_options)
+
+    expected = [exchange.to_numpy(output, stream.handle) for output in outputs]
+    if not all(map(_is_close, replayed, expected)):
+        raise CannotReplay("a replay gave other results than a run")
 
 
 def size_of(all_tensors: Sequence[Tensor]) -> int:

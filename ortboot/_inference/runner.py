@@ -159,7 +159,8 @@ class Runner:
         """Do what would otherwise have lengthened the session's creation, or needs a feed."""
         self._is_unused = False
         if CONVOLUTIONS & slow_model.operators_of(self.session, CUDA):
-            self._plans = shapes.PlanCache(release_of(self._ort.__version__))
+            release = release_of(self._ort.__version__)
+            self._plans = shapes.PlanCache(release, has_graphs=self.graphs is not None)
         small_feed = None if self.keeps_memory else memory.small_first_feed(self.session, call.feed)
         if small_feed:
             with self.graphs.alone() if self.graphs else nullcontext():

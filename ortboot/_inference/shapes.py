@@ -9,6 +9,8 @@ from ortboot._data.releases import FIRST_TO_KEEP_PLANS, PLANS_KEPT
 
 # This many plans within so many runs are more than a warm-up of the shapes that are kept.
 TOO_MANY_PLANS, RUNS_TO_LOOK_BACK = 2 * PLANS_KEPT, 200
+# With graphs, each of many shapes is planned up to three times, and is then replayed.
+TOO_MANY_PLANS_WITH_GRAPHS = 100
 # A convolution takes a batch, channels and at least one more dimension.
 LEAST_RANK_OF_A_CONVOLUTION = 3
 
@@ -16,11 +18,12 @@ LEAST_RANK_OF_A_CONVOLUTION = 3
 class PlanCache:
     """A model of the plans that ONNX Runtime keeps, from 1.20, for each convolution."""
 
-    def __init__(self, release: tuple[int, ...]) -> None:
+    def __init__(self, release: tuple[int, ...], *, has_graphs: bool) -> None:
         self.capacity = PLANS_KEPT if release >= FIRST_TO_KEEP_PLANS else 1
         self._kept: dict[Hashable, None] = {}  # The shapes that were used last come last.
         self._runs = 0
-        self._runs_that_planned: deque[int] = deque(maxlen=TOO_MANY_PLANS)
+        too_many = TOO_MANY_PLANS_WITH_GRAPHS if has_graphs else TOO_MANY_PLANS
+        self._runs_that_planned: deque[int] = deque(maxlen=too_many)
 
     def is_thrashing_after(self, shapes: Hashable) -> bool:
         """Note a run with these shapes, and return whether it is one of too many that planned."""
@@ -35,7 +38,7 @@ class PlanCache:
             del self._kept[next(iter(self._kept))]
         planned = self._runs_that_planned
         planned.append(self._runs)
-        return len(planned) == TOO_MANY_PLANS and self._runs - planned[0] < RUNS_TO_LOOK_BACK
+        return len(planned) == planned.maxlen and self._runs - planned[0] < RUNS_TO_LOOK_BACK
 
 
 def shapes_for_convolutions(feed: Mapping[str, Any]) -> Hashable:
@@ -50,11 +53,9 @@ def shapes_for_convolutions(feed: Mapping[str, Any]) -> Hashable:
 
 def advice(capacity: int) -> str:
     """Return the words, after the model's name, that tell of the planning and what to do."""
-    kept, few = ("only the last", "one shape")
-    if capacity > 1:
-        kept, few = (f"only the last {capacity}", f"at most {capacity} shapes")
+    few = f"at most {capacity} shapes" if capacity > 1 else "one shape"
     return (
         "has convolutions, and the shapes of its inputs keep changing. ONNX Runtime plans each "
-        f"convolution anew for a shape and keeps {kept}, which can be far slower than the CPU. "
+        "one anew for a shape that it has not kept, which can be far slower than the CPU. "
         f"Pad the inputs to {few}, or have `ortboot tune MODEL --shape ...` find a faster call."
     )

@@ -164,7 +164,9 @@ def _dtypes_of(arguments: Iterable[Any]) -> dict[str, str | None]:
 
 def _for_kernels(name: str, tensor: Tensor) -> Any:
     """Return a tensor if kernels can read it where it is, and otherwise a copy on the host."""
-    if tensor.nbytes and _is_in_order(tensor) and tensor.address % ALIGNMENT == 0:
+    if not tensor.nbytes:  # ONNX Runtime will read nothing there, but refuses the address 0.
+        return tensor._replace(address=ALIGNMENT, strides=None)
+    if _is_in_order(tensor) and tensor.address % ALIGNMENT == 0:
         return tensor._replace(strides=None)
     return _to_host(name, tensor)
 

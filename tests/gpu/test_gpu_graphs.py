@@ -63,21 +63,22 @@ def test_real_models_with_shapes_in_turn(gpu, exported, name):
     assert gpu.run(program) == [11, []]
 
 
-def test_larger_shape_does_not_spoil_a_graph(wide):
+def test_larger_shape_does_not_spoil_a_graph(gpu):
     """Gemm adds its bias with a buffer of ones, which ONNX Runtime replaces when it is outgrown."""
-    models.save(models.wide_inside(width=1), wide, "narrow.onnx")
+    weights = {"w": numpy.ones((1, 2), "float32"), "bias": numpy.ones(2, "float32")}
+    models.save(models.one_node("Gemm", {"x": ("FLOAT", ("rows", 1))}, weights=weights), gpu)
 
     def program():
         import cupy
 
-        session, results, others = graph_session("narrow.onnx"), [], []
+        session, results, others = graph_session(), [], []
         for count in (2**20, 2**20, 2**20, 2**22, 2**20, 2**20):
             results.append(float(session.run(None, rows(count))[0].min()))
             others += [cupy.zeros(2**20, "float32") for _ in range(4)]
         return results
 
     pytest.importorskip("cupy")
-    assert wide.run(program) == [2] * 6
+    assert gpu.run(program) == [2] * 6
 
 
 def test_tables_of_kernels_survive_other_shapes(gpu):

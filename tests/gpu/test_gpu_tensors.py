@@ -1,9 +1,10 @@
 """Tensors of torch, CuPy and other libraries in `run`, on a real GPU, with and without graphs."""
 
 import gc
+import re
 
 import pytest
-from support import models
+from support import machine, models
 from support.running import captures, failure_of, watch
 
 import ortboot
@@ -25,6 +26,13 @@ def subtracts(gpu):
     return gpu
 
 
+def test_example_of_the_manual(gpu):
+    page = (machine.REPO / "docs" / "running.md").read_text(encoding="utf-8")
+    [example] = re.findall(r"^# tensors.py\n(.*?)^```", page, re.M | re.S)
+    models.save(models.absolute(), gpu)
+    assert gpu.run(example + "tell([y.is_cuda, y.sum().item()])") == [True, 64]
+
+
 def test_torch_views_and_types(subtracts, options):
     for kind in ("FLOAT16", "BFLOAT16", "INT64"):
         models.save(models.difference(kind), subtracts, f"{kind.lower()}.onnx")
@@ -39,7 +47,7 @@ def test_torch_views_and_types(subtracts, options):
             for _ in range(3):
                 big = torch.randint(100, (64, 64), device="cuda").to(dtype)
                 views = big, big.T, big[::2, 1::3], big[:1].expand(8, 64), big.view(-1)[1:][None]
-                for a in views if name == "bfloat16" else (*views, big[:0]):
+                for a in (*views, big[:0]):
                     b = torch.ones_like(a).contiguous()
                     [y] = session.run(None, {"a": a, "b": b})
                     assert y.is_cuda and y.dtype == dtype and torch.equal(y, a - b)

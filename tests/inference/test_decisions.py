@@ -62,7 +62,7 @@ def serve(cache, keys, size=1):
     captured = []
     for key in keys:
         if cache.get(key) is None:
-            cache.expect_run(key)
+            cache.note_run(key)
             if cache.wants(key, size):
                 cache.add(key, "graph", size)
                 captured.append(key)
@@ -96,7 +96,7 @@ def test_buffers_are_bounded(size, count):
 def test_run_that_may_be_the_largest_drops_the_graphs(later, survives):
     cache = GraphCache(2)
     serve(cache, [(8, 32), (1, 128), (1, 8), (1, 8)])
-    cache.expect_run(later)
+    cache.note_run(later)
     assert bool(cache.get((1, 8))) == survives
 
 
@@ -105,6 +105,7 @@ def test_run_that_may_be_the_largest_drops_the_graphs(later, survives):
     [
         (ModelFacts({"Conv", "Shape", "Gather"}), "", ""),
         (ModelFacts({"Conv", "Dropout"}), "Dropout", "Dropout"),
+        (ModelFacts({"NonZero"}), "NonZero", "NonZero"),
         (ModelFacts({"Loop"}, cpu_inputs=["n"]), "Loop", "Loop"),
         (ModelFacts({"Reshape"}, cpu_inputs=["shape"]), "'shape' is read on the CPU", ""),
         (ModelFacts({"Shape"}, cpu_outputs=["y"]), "'y' is made on the CPU", ""),
@@ -130,9 +131,15 @@ def test_models_that_get_no_graph(facts, of_run, of_binding):
     ],
 )
 def test_planning_anew_is_noticed(release, in_turn, repeats, thrashes):
-    cache = shapes.PlanCache(release)
+    cache = shapes.PlanCache(release, has_graphs=False)
     runs = itertools.cycle([size for size in range(in_turn) for _ in range(repeats)])
     assert any(map(cache.is_thrashing_after, itertools.islice(runs, 5000))) == thrashes
+
+
+def test_warm_up_of_graphs_is_not_taken_for_planning_anew():
+    cache = shapes.PlanCache((1, 27), has_graphs=True)
+    assert not any(map(cache.is_thrashing_after, [*range(graph_rules.MAX_GRAPHS)] * 3))
+    assert any(map(cache.is_thrashing_after, range(100, 200)))
 
 
 def test_text_beside_an_image_reaches_no_convolution():

@@ -1,5 +1,6 @@
 """CUDA graphs and changing shapes, with the real provider and a driver that captures copies."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -52,6 +53,11 @@ def test_options_are_reported_as_they_were_given(copying):
     assert (options["enable_cuda_graph"], options["user_compute_stream"]) == ("1", "0")
 
 
+def fails(session):
+    with contextlib.suppress(Exception):
+        session.run(["absent"], {"x": numpy.ones((1, 1), "float32")})
+
+
 def test_graphs_are_dropped_before_memory_is_freed(copying):
     def program():
         session, dropped = graph_session(), []
@@ -66,13 +72,14 @@ def test_graphs_are_dropped_before_memory_is_freed(copying):
             lambda: session.run(None, x, shrinking),
             lambda: gives_back(session, 2, 4),
             lambda: session.run(None, {"x": [[1.0]]}),
+            lambda: fails(session),
         ):
             assert all(gives_back(session, 2, 3) for _ in range(3))
             disturb()
             dropped.append(len(calls_of("drop-graph")))
         return dropped
 
-    assert copying.run(program) == [0, 1, 2, 3, 4]
+    assert copying.run(program) == [0, 1, 2, 3, 4, 5]
 
 
 def results_and_warnings(**more_inputs):
@@ -89,6 +96,7 @@ def results_and_warnings(**more_inputs):
     [
         ({"FAKE_CAPTURE": 901}, "3 captures have failed"),
         ({"FAKE_CAPTURE": 900}, "waits for a result from the GPU"),
+        ({"FAKE_LAUNCH": 1}, "a replay gave other results than a run"),
         ({"FAKE_NODE_TYPE": 3}, "calls back to the CPU"),
     ],
 )
@@ -121,19 +129,21 @@ def test_input_that_the_cpu_reads_gets_no_graph(copying):
     assert is_right and "its input 'shape' is read on the CPU" in warning
 
 
-@pytest.mark.parametrize(
-    "nodes, reason",
-    [
-        # The stand-in runs no kernel, so the graph leaves this output unwritten.
-        ([("Abs", "x", "y")], "a replay gave other results than a run"),
-        ([("Abs", "x", "a"), ("Hardmax", "a", "b"), ("Abs", "b", "y")], "copies data between"),
-    ],
-)
-def test_model_that_cannot_be_replayed(copying, nodes, reason):
-    made = [helper.make_node(operator, [x], [y]) for operator, x, y in nodes]
-    models.save(models.build(made, {"x": (2, 3)}, {"y": (2, 3)}), copying)
+def test_model_with_a_node_on_the_cpu_gets_no_graph(copying):
+    steps = ("Abs", "x", "a"), ("Hardmax", "a", "b"), ("Abs", "b", "y")
+    nodes = [helper.make_node(operator, [x], [y]) for operator, x, y in steps]
+    models.save(models.build(nodes, {"x": (2, 3)}, {"y": (2, 3)}), copying)
     _, [warning] = copying.run(results_and_warnings)
-    assert reason in warning
+    assert "copies data between the CPU and the GPU" in warning
+
+
+def test_wrong_replay_costs_a_binding_no_result(copying):
+    def program():
+        _, warned = watch()
+        run = old_recipe(graph_session())
+        return [run({"x": numpy.full((1, 1), v, "float32")})[0].item() for v in (1, 2)], len(warned)
+
+    assert copying.run(program, FAKE_LAUNCH=2) == [[1, 2], 1]
 
 
 @pytest.mark.parametrize("release", ["1.23.2", "1.32.0"], indirect=True)

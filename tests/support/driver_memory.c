@@ -122,8 +122,12 @@ int cuGraphInstantiateWithFlags(struct graph **executable, struct graph *graph) 
 }
 
 int cuGraphLaunch(struct graph *graph, void *stream) {
+    enum { WRITES_NOTHING = 1, WRITES_ZEROS };
+    int fault = setting("FAKE_LAUNCH", 0);
     record("launch", 0);
-    for (struct copy *each = graph->copies; each < graph->copies + graph->count; each++)
-        memmove(each->target.device, each->source.device, each->width);
+    for (struct copy *each = graph->copies; each < graph->copies + graph->count; each++) {
+        if (!fault) memmove(each->target.device, each->source.device, each->width);
+        if (fault == WRITES_ZEROS) memset(each->target.device, 0, each->width);
+    }
     return 0;
 }

@@ -101,6 +101,11 @@ def test_distance(ours, theirs, expected):
     assert trials.distance(ours, theirs) == pytest.approx(expected)
 
 
+def test_graph_needs_only_its_option():
+    call = "ortboot.create_session('m.onnx', provider_options={'enable_cuda_graph': True})"
+    assert report.call_to_paste(WITH_GRAPH, "m.onnx", 0) == f"import ortboot\n\nsession = {call}"
+
+
 @pytest.mark.parametrize("candidate", [ON_CPU, WITH_NHWC, WITH_GRAPH])
 def test_path_stays_text_in_the_call(candidate):
     path = 'it\'s "{a}"\n\x1b[2J\\\N{SNOWMAN}.onnx'
