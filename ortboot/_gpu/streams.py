@@ -7,6 +7,7 @@ handle, and memory by its address, whether it is on the GPU or on the host.
 from __future__ import annotations
 
 import weakref
+from contextlib import suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 from ortboot._data import statuses
@@ -116,7 +117,5 @@ def _pointer_attribute(attribute: int, address: int) -> int | None:
 
 def _clean_up(device_id: int, function: str, argument: object) -> None:
     """Make a call that can fail only where CUDA is lost anyway, as in a forked child."""
-    with state.capture_lock:
-        if driver.call("cuCtxPushCurrent_v2", driver.context(device_id)) == statuses.SUCCESS:
-            driver.call(function, argument)
-            driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+    with state.capture_lock, suppress(Failure), using(device_id):
+        call(function, argument)

@@ -9,7 +9,7 @@ import functools
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
-from ortboot._data.providers import CUDA, GRAPH_OPTION, STREAM_OPTION
+from ortboot._data.providers import CPU, CUDA, GRAPH_OPTION, STREAM_OPTION
 from ortboot._inference import memory
 from ortboot._inference.runner import Runner
 from ortboot._session import construct, create, failures, out_of_memory, runtime, slow_model
@@ -42,7 +42,7 @@ def finish(session: Session, request: SessionRequest, graph_stream: Stream | Non
     # CuPy destroys a stream together with its object, and ONNX Runtime has only the address.
     if request.streams:
         vars(session)[STREAMS] = request.streams
-    if CUDA in session.get_providers():
+    if _is_on_cuda(session):
         runner = Runner(runtime.imported(), session, keep_memory=request.keep_memory)
         if graph_stream:
             _add_graphs(runner, graph_stream, request.providers[CUDA])
@@ -54,7 +54,7 @@ def release_memory(session: Session) -> None:
     """Give back what any session holds on the GPU and is not using."""
     if RUNNER in vars(session):
         vars(session)[RUNNER].release_memory()
-    elif CUDA in session.get_providers():
+    elif _is_on_cuda(session):
         Runner(runtime.imported(), session, keep_memory=True).release_memory()
 
 
@@ -62,6 +62,11 @@ def runners_method(session: Session, name: str) -> Method | None:
     """Return what serves one of METHODS for a session, or None if ONNX Runtime's own does."""
     method: Method | None = vars(session).get(RUNNERS_METHODS, {}).get(name)
     return method
+
+
+def _is_on_cuda(session: Session) -> bool:
+    """Return whether CUDA comes before the CPU among a session's providers."""
+    return next((name for name in session.get_providers() if name in (CUDA, CPU)), CPU) == CUDA
 
 
 def _construct(
@@ -91,7 +96,7 @@ def _add_graphs(runner: Runner, stream: Stream, options: Mapping[str, str]) -> N
     runner.graphs = Graphs(ort, session, stream, options)
     # The options are reported as they were given, so that they can serve for another session.
     callers_stream = options.get(STREAM_OPTION, "0")
-    session._provider_options[CUDA].update(
+    session._provider_options.setdefault(CUDA, {}).update(
         {GRAPH_OPTION: "1", STREAM_OPTION: callers_stream},
         has_user_compute_stream=str(int(callers_stream != "0")),
     )
@@ -112,10 +117,8 @@ def _attach(session: Session, runner: Runner) -> None:
         # A subclass's own method has to come first. `patch` leads its super() call to the runner.
         if getattr(type(session), name, None) is getattr(own_class, name, ()):
             vars(session)[name] = method
-    vars(session)[RECREATE] = functools.partial(
-        _recreate, weakref.ref(session), runner.keeps_memory
-    )
-    vars(session).update({RUNNERS_METHODS: methods, RUNNER: runner})
+    recreate = functools.partial(_recreate, weakref.ref(session), runner.keeps_memory)
+    vars(session).update({RECREATE: recreate, RUNNERS_METHODS: methods, RUNNER: runner})
 
 
 def _recreate(
@@ -126,7 +129,7 @@ def _recreate(
     assert session is not None
     _detach(session)
     getattr(type(session), RECREATE)(session, *arguments, **keywords)
-    if RUNNER not in vars(session) and CUDA in session.get_providers():
+    if RUNNER not in vars(session) and _is_on_cuda(session):
         _attach(session, Runner(runtime.imported(), session, keep_memory=keep_memory))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
 
-from ortboot._errors import is_ort_class, raised_in
+from ortboot._errors import is_ort_class
 
 if TYPE_CHECKING:
     from ortboot._inference.exchange import Library
@@ -31,13 +31,3 @@ def foreign_arrays(feed: Mapping[str, Any]) -> list[str]:
         and not is_ort_class(type(value))
         and (hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"))
     ]
-
-
-def run_entry(run_options: RunOptions | None, key: str) -> str | None:
-    """Return an entry of a run's configuration, or None if it has not been set."""
-    try:
-        return run_options.get_run_config_entry(key) if run_options else None
-    except RuntimeError as error:
-        if not raised_in(error, "ortboot"):  # The native call has no frame of its own.
-            raise
-        return None

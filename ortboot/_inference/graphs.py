@@ -19,12 +19,13 @@ from ortboot._errors import Failure, SlowModelWarning, log, printable, warn
 from ortboot._gpu import streams
 from ortboot._gpu.capture import CannotReplay, Graph
 from ortboot._inference import graph_rules, memory, replay
-from ortboot._inference.call import Call, run_entry
+from ortboot._inference.call import Call
 from ortboot._inference.exchange import Tensor
 from ortboot._inference.graph_rules import GraphCache, ModelFacts
 from ortboot._inference.replay import Replay
 from ortboot._inference.tensors import NO_WAIT_ENTRY, Tensors
 from ortboot._session import construct, failures, slow_model, state
+from ortboot._session.construct import run_entry
 from ortboot._session.model import describe, source_of
 
 if TYPE_CHECKING:

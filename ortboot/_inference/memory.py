@@ -6,12 +6,12 @@ import math
 from typing import TYPE_CHECKING, Any, Mapping
 
 from ortboot._errors import is_ort_class
+from ortboot._session.construct import LOG_ONLY_FATAL
 
 if TYPE_CHECKING:
     from ortboot._session.protocols import Ort, RunOptions, Session
 
 SHRINK_ENTRY = "memory.enable_memory_arena_shrinkage"
-LOG_ONLY_FATAL = 4
 
 # A run is small if the largest run, whose memory the session still holds, was this many times it.
 LARGE_TO_SMALL = 4

@@ -10,9 +10,9 @@ from ortboot._data.element_types import DTYPES_BY_ORT_NAME
 from ortboot._gpu import streams
 from ortboot._gpu.capture import CannotReplay, Graph
 from ortboot._gpu.streams import Buffer, Stream
-from ortboot._inference import exchange, memory, tensors
+from ortboot._inference import exchange, tensors
 from ortboot._inference.exchange import ALIGNMENT, Tensor
-from ortboot._session import failures
+from ortboot._session import construct, failures
 
 if TYPE_CHECKING:
     from ortboot._inference.call import Call
@@ -91,7 +91,7 @@ def capture_binding(
     outputs = tensors.outputs_of(binding)
 
     options = ort.RunOptions()
-    options.log_severity_level = memory.LOG_ONLY_FATAL
+    options.log_severity_level = construct.LOG_ONLY_FATAL
     options.add_run_config_entry(tensors.NO_WAIT_ENTRY, "1")
     try:
         with graph.capture():

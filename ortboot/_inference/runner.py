@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 import weakref
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from ortboot._session.protocols import Binding, Ort, RunOptions, Session
 
 # A release lets the runs of other threads end first, as it cannot free a region that one is using.
-DRAIN_SECONDS, POLL_SECONDS = 0.05, 0.001
+DRAIN_SECONDS, POLL_SECONDS = 0.5, 0.001
 # torch and CuPy each have a class of this name, and raise it if they cannot allocate an output.
 OUT_OF_MEMORY_CLASS = "OutOfMemoryError"
 
@@ -101,6 +102,8 @@ class Runner:
                         memory.shrink_arena(self._ort, self.session, self.device_id)
 
     def __del__(self) -> None:
+        if sys.is_finalizing():  # A daemon thread may have been stopped with the lock in its hand.
+            return
         state.runners.pop(id(self), None)
         with gpu_state.capture_lock:  # The end of a native session waits for the whole GPU.
             self.graphs = None

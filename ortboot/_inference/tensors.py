@@ -16,8 +16,9 @@ from ortboot._data.element_types import DTYPES_BY_ORT_NAME, ELEMENT_TYPES
 from ortboot._errors import bad_option
 from ortboot._gpu import streams
 from ortboot._inference import exchange
-from ortboot._inference.call import Call, foreign_arrays, run_entry
+from ortboot._inference.call import Call, foreign_arrays
 from ortboot._inference.exchange import ALIGNMENT, Library, Source, Tensor
+from ortboot._session.construct import run_entry
 
 if TYPE_CHECKING:
     from ortboot._session.protocols import Binding, Session

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from ortboot._session.protocols import Ort
     from ortboot._session.request import SessionRequest
 
-LOG_ONLY_FATAL = 4
 # https://docs.nvidia.com/cuda/cuda-programming-guide/05-appendices/environment-variables.html
 FORCE_PTX_VARIABLES = ("CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT")
 # These are ONNX Runtime's words for a kernel, or a library of kernels, that does not load.
@@ -98,7 +97,7 @@ def _error_on_cpu(ort: Ort, request: SessionRequest) -> str | None:
     """Load the model on the CPU, and return the message with which that fails, if it does."""
     # The caller's own options could have it write a profile or a model.
     sess_options = construct.plain_options(ort, like=request.sess_options)
-    sess_options.log_severity_level = LOG_ONLY_FATAL
+    sess_options.log_severity_level = construct.LOG_ONLY_FATAL
     try:
         construct.session(ort, request.model, sess_options, {CPU: {}})
     except Exception as error:

@@ -6,7 +6,7 @@ Left to itself, ONNX Runtime drops a provider or an option that fails, and carri
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Mapping
+from typing import TYPE_CHECKING, Callable, Mapping
 
 from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS, OPTIONS, TENSORRT
 from ortboot._data.releases import FIRST_TO_WARN_OF_DEVICE_ID
@@ -15,8 +15,9 @@ from ortboot._session import failures, options, plugin
 from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort, Providers, Session, SessionOptions
+    from ortboot._session.protocols import Ort, Providers, RunOptions, Session, SessionOptions
 
+LOG_ONLY_FATAL = 4  # This is a log_severity_level.
 DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 # ONNX Runtime sets this from user_compute_stream, whatever it was given.
 DERIVED_OPTIONS = ("has_user_compute_stream",)
@@ -111,8 +112,17 @@ def plain_options(ort: Ort, like: SessionOptions | None) -> SessionOptions:
 
 def config_entry(sess_options: SessionOptions | None, key: str) -> str | None:
     """Return an entry of a session's configuration, or None if it has not been set."""
+    return _entry(sess_options.get_session_config_entry, key) if sess_options else None
+
+
+def run_entry(run_options: RunOptions | None, key: str) -> str | None:
+    """Return an entry of a run's configuration, or None if it has not been set."""
+    return _entry(run_options.get_run_config_entry, key) if run_options else None
+
+
+def _entry(getter: Callable[[str], str], key: str) -> str | None:
     try:
-        return sess_options.get_session_config_entry(key) if sess_options else None
+        return getter(key)
     except RuntimeError as error:
         if not raised_in(error, "ortboot"):  # The native call has no frame of its own.
             raise

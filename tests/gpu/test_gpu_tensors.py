@@ -2,6 +2,7 @@
 
 import gc
 import re
+import types
 
 import pytest
 from support import machine, models
@@ -24,6 +25,16 @@ def subtracts(gpu):
     pytest.importorskip("torch")
     models.save(models.difference(), gpu)
     return gpu
+
+
+def by_dlpack(array):
+    methods = {name: getattr(array, name) for name in ("__dlpack__", "__dlpack_device__")}
+    return types.SimpleNamespace(**methods)
+
+
+def by_interface(array):
+    interface = array.__cuda_array_interface__
+    return types.SimpleNamespace(array=array, __cuda_array_interface__=interface)
 
 
 def test_example_of_the_manual(gpu):
@@ -62,16 +73,8 @@ def test_cupy_and_other_libraries_mixed_with_numpy(subtracts, options):
         import cupy
         import numpy
 
-        class ByDlpack:
-            def __init__(self, array):
-                self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-        class ByInterface:
-            def __init__(self, array):
-                self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
-
         session = ortboot.create_session("model.onnx", provider_options=options)
-        for wrap in (cupy.asarray, ByDlpack, ByInterface) * 3:
+        for wrap in (cupy.asarray, by_dlpack, by_interface) * 3:
             big = cupy.random.random((64, 64), "float32")
             for a in (big, big.T, big[::-2, 1::3], big.ravel()[1:][None], big[:0]):
                 b = numpy.random.default_rng().random(a.shape[::-1], "float32").T
@@ -164,18 +167,10 @@ def test_cupys_stream_is_waited_for(subtracts, options):
         import cupy
         import torch
 
-        class ByDlpack:
-            def __init__(self, array):
-                self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-        class ByInterface:
-            def __init__(self, array):
-                self.__cuda_array_interface__ = array.__cuda_array_interface__
-
         session, results = ortboot.create_session("model.onnx", provider_options=options), []
         with cupy.cuda.Stream(non_blocking=True) as stream:
             a, b = cupy.zeros((1, 64), "float32"), cupy.zeros((1, 64), "float32")
-            for value, wrap in enumerate((cupy.asarray, ByDlpack, ByInterface) * 3):
+            for value, wrap in enumerate((cupy.asarray, by_dlpack, by_interface) * 3):
                 with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
                     torch.cuda._sleep(DELAY_CYCLES)
                 a.fill(value)

@@ -120,6 +120,8 @@ def test_set_providers_ends_the_old_session(copying):
         start = free_mib()
         session = ortboot.create_session("wide.onnx")
         session.run(None, rows(256 * ROWS_IN_A_MIB))
+        session.set_providers(["CPUExecutionProvider", "CUDAExecutionProvider"])
+        ortboot.release_memory(session)
         session.set_providers(["CPUExecutionProvider"])
         ortboot.release_memory(session)
         on_cpu = start - free_mib(), session.run(None, rows(1))[0].item()
