@@ -21,6 +21,7 @@ from support.running import (
 )
 
 import ortboot
+from ortboot._gpu.streams import CU_MEMORYTYPE_DEVICE
 
 pytestmark = pytest.mark.provider
 
@@ -117,6 +118,21 @@ def test_capture_that_another_thread_broke_is_tried_again(copying):
     assert copying.run(program) == [1, []]
 
 
+def test_nothing_is_captured_while_a_session_is_being_created(copying):
+    def program():
+        from ortboot._session import state
+
+        messages, warned = watch()
+        session, counts = graph_session(), []
+        with state.gate.shared(), ThreadPoolExecutor(1) as pool:
+            assert all(pool.map(lambda _: gives_back(session, 2, 3), range(8)))
+            counts.append(captures(messages))
+        assert gives_back(session, 2, 3)
+        return [*counts, captures(messages)], warned
+
+    assert copying.run(program) == [[0, 1], []]
+
+
 def test_random_model_gets_no_graph(copying):
     models.save(models.one_node("Multinomial", {"x": ("FLOAT", (2, 3))}), copying)
     assert "Multinomial would draw the same numbers" in copying.run(results_and_warnings)[1][-1]
@@ -164,7 +180,7 @@ def test_old_recipe_is_replayed_and_keeps_its_memory(copying):
 
 
 @pytest.mark.parametrize("release", ["1.23.2"], indirect=True)
-def test_no_callback_is_left_for_the_end_of_the_session(copying):
+def test_tables_move_to_the_gpu_and_leave_no_callback(copying):
     """Concat's tables are freed by a callback, which aborts if it outlives the session."""
 
     def program():
@@ -176,11 +192,11 @@ def test_no_callback_is_left_for_the_end_of_the_session(copying):
         after_run = callbacks(stream, 0)
         old_recipe(session)(feed)
         del session
-        return after_run, callbacks(stream, 0), len(calls_of("launch"))
+        return after_run, callbacks(stream, 0), [*{*calls_of("copy-from")}]
 
     inputs = {name: ("FLOAT", (2, f"{name}_columns")) for name in "abc"}
     models.save(models.one_node("Concat", inputs, axis=1), copying)
-    assert copying.run(program) == [0, 0, 1]
+    assert copying.run(program) == [0, 0, [CU_MEMORYTYPE_DEVICE]]
 
 
 def test_each_graph_id_has_its_graph_and_minus_one_has_none(copying):

@@ -93,6 +93,23 @@ def test_library_gets_its_own_kind_in_its_own_memory(copying, graph):
     assert copying.run(program) == [2 * 2 * 10, graph]
 
 
+def test_only_aligned_arrays_in_order_are_bound_where_they_are(copying):
+    def program():
+        session, bound = ortboot.create_session("model.onnx"), []
+        import onnxruntime
+
+        bind_input = onnxruntime.IOBinding.bind_input
+        onnxruntime.IOBinding.bind_input = lambda *given: (
+            bound.append(given[-1]) or bind_input(*given)
+        )
+        big = on_gpu(numpy.ones((4, 4), "float32"))
+        for x in (big, big[1:], big.T):
+            session.run(None, {"x": by_interface(x)})
+        return bound == [big.ctypes.data]
+
+    assert copying.run(program)
+
+
 def test_what_cannot_be_bound_goes_through_the_host(copying):
     inputs = {"x": ("FLOAT", (2,)), "shape": ("INT64", (2,))}
     models.save(models.one_node("Reshape", inputs), copying)

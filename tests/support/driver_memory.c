@@ -112,7 +112,9 @@ int cuGraphGetNodes(struct graph *graph, struct copy **nodes, size_t *count) {
 
 int cuGraphNodeGetType(struct copy *node, int *type) { return *type = setting("FAKE_NODE_TYPE", MEMCPY_NODE), 0; }
 int cuGraphMemcpyNodeGetParams(struct copy *node, struct copy *copy) { return *copy = *node, 0; }
-int cuGraphMemcpyNodeSetParams(struct copy *node, struct copy *copy) { return *node = *copy, 0; }
+int cuGraphMemcpyNodeSetParams(struct copy *node, struct copy *copy) {
+    return record("copy-from", block_of(copy->source.device)->type), *node = *copy, 0;
+}
 int cuGraphDestroy(struct graph *graph) { return free(graph), 0; }
 int cuGraphExecDestroy(struct graph *graph) { return record("drop-graph", 0), free(graph), 0; }
 
