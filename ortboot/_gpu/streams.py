@@ -52,14 +52,14 @@ class using:
     """A context manager that makes a GPU's context current, and then restores the thread's own."""
 
     def __init__(self, device_id: int) -> None:
-        self._device_id = device_id
+        driver.open_library()
+        self._context, self._popped = driver.context(device_id), byref(c_void_p())
 
     def __enter__(self) -> None:
-        driver.open_library()
-        call("cuCtxPushCurrent_v2", driver.context(self._device_id))
+        call("cuCtxPushCurrent_v2", self._context)
 
     def __exit__(self, *exception: object) -> None:
-        driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        driver.call("cuCtxPopCurrent_v2", self._popped)
 
 
 def call(function: str, *arguments: object) -> None:

@@ -56,6 +56,7 @@ class Graphs:
         """`options` are CUDA's, as the caller gave them."""
         self.lock = threading.RLock()
         self._ort, self._session, self._stream = ort, session, stream
+        self._on_the_gpu = streams.using(stream.device_id)
         self._tensors = Tensors(session, stream.device_id)
         self._callers_stream = int(options.get(STREAM_OPTION, 0))
         runs_before_capture = max(RUNS_BEFORE_CAPTURE, int(options.get(RUNS_OPTION, 0)))
@@ -72,20 +73,23 @@ class Graphs:
     def run(self, call: Call, run_without_graph: Callable[[Call], Sequence[Any]]) -> Sequence[Any]:
         """Replay a call's graph. If it has none, run it without, and then perhaps capture one."""
         key = _key_of(call)
-        with self.alone():
+        with self.lock, self._on_the_gpu:
             known = self._replays.get(key) if call.run_options is None else None
             if known:
+                self._wait_for_caller()
                 return known.run(call)
 
             dimensions = None
             try:
-                outputs = run_without_graph(call)
+                with self.alone():
+                    outputs = run_without_graph(call)
                 if key is not None and not run_entry(call.run_options, memory.SHRINK_ENTRY):
                     dimensions = _dimensions_of(call)
             finally:
                 self._replays.note_run(dimensions)
             if key is not None and call.run_options is None and not self._why_no_replay:
-                self._capture_run(key, call, outputs)
+                with self.alone():
+                    self._capture_run(key, call, outputs)
             self._warn_once(self._why_no_replay)
             return outputs
 
@@ -118,9 +122,8 @@ class Graphs:
         At the end, wait for the session's stream. ONNX Runtime may have left a callback there,
         which would abort the process if the session ended first.
         """
-        with self.lock, streams.using(self._stream.device_id):
-            if self._callers_stream:
-                streams.wait_for(self._callers_stream)
+        with self.lock, self._on_the_gpu:
+            self._wait_for_caller()
             yield
             streams.wait_for(self._stream.handle)
 
@@ -128,6 +131,10 @@ class Graphs:
         """Stop replaying `run`, which could overwrite what the program now keeps in the arena."""
         self._why_no_replay = self._why_no_replay or f"the program also calls {method}"
         self._replays.clear()
+
+    def _wait_for_caller(self) -> None:
+        if self._callers_stream:
+            streams.wait_for(self._callers_stream)
 
     def _capture_run(self, key: Hashable, call: Call, outputs: Sequence[Any]) -> None:
         tensors = self._tensors
@@ -212,7 +219,7 @@ def _key_of(call: Call) -> Hashable:
         if not isinstance(value, (numpy.ndarray, Tensor)):
             return None
         inputs.append((name, value.shape, value.dtype))
-    return tuple(call.names or ()), frozenset(inputs)
+    return tuple(call.names or ()), tuple(inputs)
 
 
 def _dimensions_of(call: Call) -> list[int]:

@@ -64,7 +64,7 @@ def test_real_models_with_shapes_in_turn(gpu, exported, name):
 
 
 def test_larger_shape_does_not_spoil_a_graph(gpu):
-    """Gemm adds its bias with a buffer of ones, which ONNX Runtime replaces when it is outgrown."""
+    """In 1.27, Gemm adds its bias with a buffer of ones, which is replaced when outgrown."""
     weights = {"w": numpy.ones((1, 2), "float32"), "bias": numpy.ones(2, "float32")}
     models.save(models.one_node("Gemm", {"x": ("FLOAT", ("rows", 1))}, weights=weights), gpu)
 

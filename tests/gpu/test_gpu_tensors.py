@@ -89,10 +89,13 @@ def test_cupy_and_other_libraries_mixed_with_numpy(subtracts, options):
 
 def test_jax(subtracts):
     def program():
-        import jax.numpy
+        import jax
+        import numpy
 
-        a = jax.numpy.arange(6.0).reshape(2, 3)
-        return ortboot.create_session("model.onnx").run(None, {"a": a * 3, "b": a})[0].tolist()
+        # These are only copied, because JAX computes nothing without a toolkit's compiler.
+        values = numpy.arange(6, dtype="float32").reshape(2, 3)
+        feed = jax.device_put({"a": values * 3, "b": values})
+        return ortboot.create_session("model.onnx").run(None, feed)[0].tolist()
 
     pytest.importorskip("jax")
     assert subtracts.run(program, XLA_PYTHON_CLIENT_PREALLOCATE="false") == [[0, 2, 4], [6, 8, 10]]
