@@ -179,14 +179,9 @@ def later(models, rounds):
     for name, model in models.items():
         given = json.dumps([model, workloads.SHAPES[name], rounds])
         ms = finish(start(program("later"), given))
-        extra = median(map(operator.sub, ms["ours create"], ms["plain create"]))
-        ratio = median(map(operator.truediv, ms["ours run"], ms["plain run"]))
-        run = median(ms["plain run"])
-        rows.append(
-            [name, spread(ms["plain create"]), f"{extra:+.1f}", f"{run:.2f}", f"{ratio:.2f}"]
-        )
-    header = ["Model", "Plain session, ms", "ortboot, ms", "Plain `run()`, ms", "ortboot, ratio"]
-    table("A later session", header, rows)
+        extra = median(map(operator.sub, ms["ours"], ms["plain"]))
+        rows.append([name, spread(ms["plain"]), f"{extra:+.1f}"])
+    table("A later session", ["Model", "Plain session, ms", "ortboot, ms"], rows)
 
 
 def probe(models, rounds):
