@@ -19,7 +19,7 @@ CU_GRAPH_NODE_TYPE_MEMCPY, CU_GRAPH_NODE_TYPE_HOST = 1, 3
 
 
 class CannotReplay(Exception):
-    """A graph of this work would give wrong results. The message completes "because ..."."""
+    """A graph of this work would give wrong results. The message follows the word "as"."""
 
 
 class CopyEnd(ctypes.Structure):

@@ -33,7 +33,7 @@ class ModelFacts(NamedTuple):
 
 
 def why_no_graph(facts: ModelFacts) -> str:
-    """Return why no graph of a model can be right, in words that follow "because", or ""."""
+    """Return why no graph of a model can be right, in words that follow "as", or ""."""
     if facts.has_tensorrt:
         return "the session has TensorRT"
     if facts.shares_arena:
@@ -53,8 +53,9 @@ def why_no_graph_of_run(facts: ModelFacts) -> str:
 
     It takes any values, whereas a program that binds its inputs answers for those itself.
     """
-    if why_no_graph(facts):
-        return why_no_graph(facts)
+    reason = why_no_graph(facts)
+    if reason:
+        return reason
     if not facts.operators:
         return "ONNX Runtime lists none of its nodes (it does from 1.24)"
     if facts.cpu_inputs:
@@ -64,14 +65,19 @@ def why_no_graph_of_run(facts: ModelFacts) -> str:
     return ""
 
 
+class _Entry(Generic[T]):
+    """A graph, the bytes of its buffers, and the number of the last run that used it."""
+
+    def __init__(self, graph: T, size: int, last_used: int) -> None:
+        self.graph, self.size, self.last_used = graph, size, last_used
+
+
 class GraphCache(Generic[T]):
     """A bounded set of graphs, each under a key that stands for the shapes of a call."""
 
     def __init__(self, runs_before_capture: int) -> None:
         self._runs_before_capture = runs_before_capture
-        self._graphs: dict[Hashable, T] = {}
-        self._sizes: dict[Hashable, int] = {}
-        self._last_used: dict[Hashable, int] = {}
+        self._entries: dict[Hashable, _Entry[T]] = {}
         self._counts: Counter[Hashable] = Counter()
         self._largest: list[Sequence[int]] = []  # None of these fits within another.
         self._runs = 0
@@ -79,9 +85,11 @@ class GraphCache(Generic[T]):
     def get(self, key: Hashable) -> T | None:
         """Note that a run begins, and return the graph for it, if there is one."""
         self._runs += 1
-        if key in self._graphs:
-            self._last_used[key] = self._runs
-        return self._graphs.get(key)
+        entry = self._entries.get(key)
+        if entry is None:
+            return None
+        entry.last_used = self._runs
+        return entry.graph
 
     def note_run(self, dimensions: Sequence[int] | None) -> None:
         """Drop every graph if a run without one may have been the largest yet.
@@ -103,24 +111,25 @@ class GraphCache(Generic[T]):
         self._counts[key] += 1
         if self._counts[key] < self._runs_before_capture or size > MAX_BUFFER_BYTES:
             return False
-        while (
-            len(self._graphs) >= MAX_GRAPHS or sum(self._sizes.values()) + size > MAX_BUFFER_BYTES
-        ):
-            oldest = min(self._last_used, key=self._last_used.__getitem__)
-            if self._runs - self._last_used[oldest] < IDLE_RUNS:
+        while not self._has_room_for(size):
+            oldest = min(self._entries, key=lambda each: self._entries[each].last_used)
+            if self._runs - self._entries[oldest].last_used < IDLE_RUNS:
                 return False
-            del self._graphs[oldest], self._sizes[oldest], self._last_used[oldest]
-            del self._counts[oldest]
+            del self._entries[oldest], self._counts[oldest]
         return True
 
     def add(self, key: Hashable, graph: T, size: int) -> None:
         """Keep a graph that was wanted."""
-        self._graphs[key], self._sizes[key], self._last_used[key] = graph, size, self._runs
+        self._entries[key] = _Entry(graph, size, self._runs)
 
     def clear(self) -> None:
         """Drop every graph. Shapes that are still in use will get a new one."""
-        for table in (self._graphs, self._sizes, self._last_used, self._counts):
-            table.clear()
+        self._entries.clear()
+        self._counts.clear()
+
+    def _has_room_for(self, size: int) -> bool:
+        in_use = sum(entry.size for entry in self._entries.values())
+        return len(self._entries) < MAX_GRAPHS and in_use + size <= MAX_BUFFER_BYTES
 
 
 def _fits_within(small: Sequence[int], large: Sequence[int]) -> bool:

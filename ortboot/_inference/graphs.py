@@ -32,11 +32,14 @@ if TYPE_CHECKING:
     from ortboot._gpu.streams import Stream
     from ortboot._session.protocols import Binding, Ort, RunOptions, Session
 
+    RunWithoutGraph = Callable[[Call], Sequence[Any]]
+
 # The first run of a shape plans its memory, and the second allocates by that plan.
 RUNS_BEFORE_CAPTURE, RUNS_OPTION = 2, "min_num_runs_before_cuda_graph_capture"
 # Another thread can break a capture, by waiting for the whole GPU.
 MAX_BROKEN_CAPTURES = 3
-# CUDA answers in these words to the call that a capture does not allow.
+# These show a call that no capture allows. The last is from ONNX Runtime's own kernels, which write
+# "graph capture" with either case of its first letter.
 REFUSAL_PHRASES = (
     "CUDA failure 900",
     "CUDA failure 907",
@@ -70,7 +73,7 @@ class Graphs:
         self._broken_captures = 0
         self._has_warned = False
 
-    def run(self, call: Call, run_without_graph: Callable[[Call], Sequence[Any]]) -> Sequence[Any]:
+    def run(self, call: Call, run_without_graph: RunWithoutGraph) -> Sequence[Any]:
         """Replay a call's graph. If it has none, run it without, and then perhaps capture one."""
         key = _key_of(call)
         with self.lock, self._on_the_gpu:
@@ -79,14 +82,7 @@ class Graphs:
                 self._wait_for_caller()
                 return known.run(call)
 
-            dimensions = None
-            try:
-                with self.alone():
-                    outputs = run_without_graph(call)
-                if key is not None and not run_entry(call.run_options, memory.SHRINK_ENTRY):
-                    dimensions = _dimensions_of(call)
-            finally:
-                self._replays.note_run(dimensions)
+            outputs = self._run_and_drop_stale_graphs(key, call, run_without_graph)
             if key is not None and call.run_options is None and not self._why_no_replay:
                 with self.alone():
                     self._capture_run(key, call, outputs)
@@ -135,6 +131,20 @@ class Graphs:
     def _wait_for_caller(self) -> None:
         if self._callers_stream:
             streams.wait_for(self._callers_stream)
+
+    def _run_and_drop_stale_graphs(
+        self, key: Hashable, call: Call, run_without_graph: RunWithoutGraph
+    ) -> Sequence[Any]:
+        """Run a call without a graph, and drop the graphs whose memory that may have freed."""
+        dimensions = None
+        try:
+            with self.alone():
+                outputs = run_without_graph(call)
+            if key is not None and not run_entry(call.run_options, memory.SHRINK_ENTRY):
+                dimensions = _dimensions_of(call)
+        finally:
+            self._replays.note_run(dimensions)
+        return outputs
 
     def _capture_run(self, key: Hashable, call: Call, outputs: Sequence[Any]) -> None:
         tensors = self._tensors

@@ -17,6 +17,7 @@ from ortboot._system.signals import defer_signals
 T = TypeVar("T")
 
 STATUS_NUMBER = re.compile(r"CUDA failure (\d+)")
+ARENA_AT_ITS_LIMIT = "is smaller than requested"
 GPU_FAILED = Problem("smoke-failed", "The GPU failed.")
 NOT_ON_THE_GPU = Problem("cpu-fallback", "ONNX Runtime would not put the whole model on the GPU.")
 # These serve for a message that has no status with a known meaning. The first match counts.
@@ -27,7 +28,7 @@ PROBLEMS_BY_PHRASE = (
             "Failed to allocate memory",
             "_ALLOC_FAILED",
             "_ALLOCATION_FAILED",
-            "is smaller than requested",
+            ARENA_AT_ITS_LIMIT,
         ),
         statuses.PROBLEMS[statuses.OUT_OF_MEMORY],
     ),

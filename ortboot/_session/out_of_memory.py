@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from ortboot._gpu.driver import Memory
 
 # These are the words of ONNX Runtime's arena, when it is at its limit and when the GPU is.
-AT_THE_LIMIT = "is smaller than requested"
 REQUESTED_BYTES = re.compile(r"requested (?:bytes of|buffer of size) (\d+)")
 # Whoever holds less than this share of the GPU is not to blame, as its memory would hardly help.
 SHARE_TO_BLAME = 0.1
@@ -59,7 +58,7 @@ def is_about_the_gpu(problem: Problem) -> bool:
 
 def free_elsewhere(error: BaseException, device_id: int) -> None:
     """Free what other sessions, torch and CuPy have cached, unless that cannot cure the error."""
-    if AT_THE_LIMIT in str(error):
+    if failures.ARENA_AT_ITS_LIMIT in str(error):
         return
     for reference in list(state.runners.values()):
         runner = reference()
@@ -84,7 +83,7 @@ def explain(
     limit = options.get("gpu_mem_limit") or options.get("cuda_mem_limit") or ""
     shortage = Shortage(
         what,
-        is_at_limit=AT_THE_LIMIT in message,
+        is_at_limit=failures.ARENA_AT_ITS_LIMIT in message,
         limit=int(limit) if limit.isdecimal() and int(limit) < 2**63 else None,
         needed=taken + (int(requested[1]) if requested else 0),
         memory=driver.memory(device_id),
@@ -99,9 +98,9 @@ def blame(shortage: Shortage) -> tuple[str, str]:
     """Return a sentence with the cause of a shortage, and one with the remedy."""
     what, memory = shortage.what, shortage.memory
     smaller = "run a smaller batch" if what == "batch" else "use a smaller model"
-    if shortage.is_at_limit and shortage.limit is None:
-        return f"The {what} does not fit within the arena's limit.", f"Raise it, or {smaller}."
-    if shortage.is_at_limit and shortage.limit is not None:
+    if shortage.is_at_limit:
+        if shortage.limit is None:
+            return f"The {what} does not fit within the arena's limit.", f"Raise it, or {smaller}."
         summary = f"The {what} does not fit within gpu_mem_limit, {shortage.limit / MIB:.0f} MiB."
         return summary, f"Raise gpu_mem_limit, or {smaller}."
     if memory is None:
