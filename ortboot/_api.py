@@ -11,13 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ortboot._data.providers import CPU, CUDA
 from ortboot._data.releases import FIRST_WITH_OPTIONS_IN_PROVIDERS
 from ortboot._errors import Failure, bad_option, log, warn
-from ortboot._explain import (
-    ExplainFailures,
-    cpu_could_help,
-    errors_for,
-    parse_fallback,
-    warn_of_fallback,
-)
+from ortboot._explain import ExplainFailures, errors_for
 from ortboot._libraries import load
 from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._libraries.plan import Plan as Plan
@@ -30,7 +24,7 @@ if TYPE_CHECKING:
 
     from ortboot._doctor.report import Report
     from ortboot._session.request import SessionRequest
-    from ortboot._types import Device, Model, Paths, ProviderOptions, Providers
+    from ortboot._types import Device, Fallback, Model, Paths, ProviderOptions, Providers
 
 
 def preload(
@@ -89,7 +83,7 @@ def create_session(
     provider_options: ProviderOptions | None = None,
     providers: Providers | None = None,
     sess_options: onnxruntime.SessionOptions | None = None,
-    fallback: Literal["cpu"] | None = None,
+    fallback: Fallback | None = None,
     validate: bool | Literal["isolated"] = True,
     tensorrt: bool = False,
     search_paths: Paths = (),
@@ -106,16 +100,18 @@ def create_session(
     Args:
         model: The path of an ONNX model, its bytes, or an `onnx.ModelProto`.
         device_id: The GPU, as its number, a name such as "cuda:1", a `torch.device`, its UUID, or
-            "auto" for the one with the most free memory. It is GPU 0 unless the options name one.
+            "auto" for the one with the most free memory. "cpu" asks for the CPU. The default is the
+            device that the options, `patch` or `ortboot run` name, or else GPU 0.
         provider_options: Options for CUDA and TensorRT, such as `{"gpu_mem_limit": "2GiB"}`. They
             are checked, and spelt as the installed release requires. A list with a dict for each
-            of `providers` works too.
-        providers: The providers in order of precedence, as names or (name, options) pairs. One
-            must be CUDA or TensorRT. The default is CUDA, and then the CPU for single nodes.
+            of `providers` works too. Those of `patch` and `ortboot run` fill in what is left out.
+        providers: The providers in order of precedence, as names or (name, options) pairs. Without
+            a fallback, one must be CUDA or TensorRT. The default is CUDA, and then the CPU.
         sess_options: An `onnxruntime.SessionOptions`. If providers have been added to it, they are
             kept unless this call names providers or options as well.
         fallback: "cpu" returns a CPU session, with a `FallbackWarning`, if the GPU cannot be used.
-            A wrong argument or a faulty model still raises.
+            "auto" does the same, but is silent on a machine with no NVIDIA GPU. A wrong argument or
+            a faulty model still raises.
         validate: True runs a tiny model once on each GPU, and checks its result. "isolated" does
             that in a child process first, so that a crash or a hang becomes an error. False skips
             that model, but no other check.
@@ -132,42 +128,26 @@ def create_session(
             argument it is also a ValueError.
 
     Warns:
-        FallbackWarning: The session is on the CPU. The warning's `cause` is the error.
+        FallbackWarning: The session has fallen back to the CPU. The warning's `cause` is the error.
         SlowModelWarning: Heavy nodes of the model have no CUDA kernel, and run on the CPU.
     """
     with ExplainFailures(), defer_signals():
-        from ortboot._inference import attach
-        from ortboot._session import create, plugin, state
-        from ortboot._session import request as requests
-        from ortboot._session.model import to_path_or_bytes
+        from ortboot._open import Arguments, open_session
 
-        may_fall_back = parse_fallback(fallback)
-        _check_session_arguments(validate, sess_options)
-        source, release = to_path_or_bytes(model), installed_release()
-        given = requests.collect(providers, provider_options)
-        request = requests.build(given, device_id, tensorrt, release)
-        request = request._replace(model=source, sess_options=sess_options, validate=bool(validate))
-        request = request._replace(keep_memory=bool(keep_memory))
-        request = request.with_defaults(release).with_search_paths(search_paths)
-
-    # As in ONNX Runtime, providers that the call names count for more than those of sess_options.
-    names_providers = providers is not None or bool(provider_options) or tensorrt
-    # Whatever has killed one child would kill this process too.
-    isolate = validate == "isolated" or (state.child_has_crashed and (validate or may_fall_back))
-
-    with ExplainFailures(request.libraries):
-        try:
-            if plugin.has_own_providers(sess_options) and not names_providers:
-                session = create.open_with_own_providers(request, on_any_gpu=device_id is None)
-                attach.finish(session, request)
-                return session
-            if isolate:
-                _validate_in_child(request)
-            return attach.open_on_gpu(request, create.new_session)
-        except Failure as failure:
-            if not (may_fall_back and cpu_could_help(failure)):
-                raise
-            return _fall_back_to_cpu(request, failure)
+    return open_session(
+        Arguments(
+            model=model,
+            device_id=device_id,
+            provider_options=provider_options,
+            providers=providers,
+            sess_options=sess_options,
+            fallback=fallback,
+            validate=validate,
+            tensorrt=tensorrt,
+            search_paths=search_paths,
+            keep_memory=keep_memory,
+        )
+    )
 
 
 def release_memory(session: onnxruntime.InferenceSession) -> None:
@@ -207,13 +187,18 @@ def provider_options(device_id: Device = 0, **options: object) -> dict[str, str]
         return dict(request.on_gpu(_number_of(request.device)).providers[CUDA])
 
 
-def providers(device_id: Device = 0, **options: object) -> list[Any]:
+def providers(
+    device_id: Device = 0, *, fallback: Fallback | None = None, **options: object
+) -> list[Any]:
     """Preload, and return a `providers` argument for a library that creates its own session.
 
     That session is not validated. `require_gpu` checks it afterwards.
 
     Args:
-        device_id: The GPU, in any form that `create_session` takes.
+        device_id: The device, in any form that `create_session` takes.
+        fallback: "cpu" returns only the CPU, with a `FallbackWarning`, if the files or the driver
+            show that the GPU cannot be used. A child process asks the driver. "auto" does the same,
+            but is silent on a machine with no NVIDIA GPU.
         **options: CUDA's options, such as `gpu_mem_limit="2GiB"` or `use_tf32=False`.
 
     Returns:
@@ -223,28 +208,22 @@ def providers(device_id: Device = 0, **options: object) -> list[Any]:
         OrtbootError: An option is wrong, or ONNX Runtime or a library cannot be used.
     """
     with ExplainFailures():
-        request = _cuda_request(device_id, options)
         with defer_signals():
-            from ortboot._session import create
+            from ortboot import _fallback
 
-            release = installed_release()
-        has_options = request.providers[CUDA] != {"device_id": "0"}
-        if has_options and release and release < FIRST_WITH_OPTIONS_IN_PROVIDERS:
-            summary = "ONNX Runtime 1.6 takes no options in providers; see provider_options()."
-            raise bad_option(summary)
+        _fallback.check(fallback)
+        request = _cuda_request(device_id, options, use_cuda=not _fallback.skips_gpu(fallback))
 
     with ExplainFailures(request.libraries):
-        loaded = load.preload(request.libraries, despite_problems=False)
-        if loaded.problems:
-            raise Failure(loaded.problems[0])
-        request = request.on_gpu(_number_of(request.device))
-        values = request.providers[CUDA]
-        if loaded.ort.uses_plugin:
-            # The checks register the plugin. Until then, its name would give a session on the CPU.
-            create.check_gpu(request)
-        # A plugin's default is the first GPU that it lists, which need not be CUDA's first.
-        is_the_default = values == {"device_id": "0"} and not loaded.ort.uses_plugin
-        return [CUDA if is_the_default else (CUDA, values), CPU]
+        try:
+            if CUDA in request.providers:
+                return [_cuda_entry(request, check_driver=fallback is not None), CPU]
+        except Failure as failure:
+            if not _fallback.is_allowed(fallback, failure):
+                raise
+            _fallback.announce(fallback, failure, request.libraries)
+        load.load_for_import(request.libraries)
+        return [CPU]
 
 
 def require_gpu(session: onnxruntime.InferenceSession, device_id: Device | None = None) -> None:
@@ -309,7 +288,7 @@ def warm_up(device_id: Device = 0) -> None:
     waits for what is left, and reports any fault. Do not fork workers after this.
 
     Args:
-        device_id: The GPU, in any form that `create_session` takes.
+        device_id: The device, in any form that `create_session` takes. "cpu" needs nothing.
 
     Raises:
         OrtbootError: `device_id` or ORTBOOT_TIMEOUT is wrong.
@@ -319,7 +298,9 @@ def warm_up(device_id: Device = 0) -> None:
             from ortboot._gpu import devices
             from ortboot._session import head_start, options
 
-        head_start.warm_up(devices.known_number(options.parse_device(device_id)))
+        device = options.parse_device(device_id)
+        if device != devices.CPU_DEVICE:
+            head_start.warm_up(devices.known_number(device))
 
 
 def diagnose(
@@ -368,47 +349,50 @@ def _require_session(function: str, session: object) -> None:
         raise bad_option(f"{function} needs an InferenceSession, not {type(session).__name__}.")
 
 
-def _check_session_arguments(validate: object, sess_options: object) -> None:
-    if validate not in (True, False, "isolated"):
-        raise bad_option(f"validate must be True, False or 'isolated', not {validate!r}.")
-    if sess_options is not None and not hasattr(sess_options, "graph_optimization_level"):
-        raise bad_option(f"sess_options must be onnxruntime.SessionOptions, not {sess_options!r}.")
-
-
-def _validate_in_child(request: SessionRequest) -> None:
-    with defer_signals():
-        from ortboot._session import isolated
-
-    isolated.validate(request)
-
-
-def _fall_back_to_cpu(request: SessionRequest, failure: Failure) -> onnxruntime.InferenceSession:
-    """Return a CPU session with a warning, or raise the failure if the CPU would crash too."""
-    from ortboot._session import create, runtime
-
-    if failure.problem.code == "crashed" and not runtime.is_imported():
-        from ortboot._session import isolated
-
-        if not isolated.cpu_is_safe(request.libraries):
-            raise failure
-    session = create.open_on_cpu(request)
-    warn_of_fallback(failure, request.libraries)
-    return session
-
-
-def _cuda_request(device_id: Device, options: dict[str, object]) -> SessionRequest:
+def _cuda_request(
+    device_id: Device, options: dict[str, object], use_cuda: bool = True
+) -> SessionRequest:
     """Check the arguments of `provider_options` and `providers`."""
     with defer_signals():
         from ortboot._session import request as requests
 
         release = installed_release()
         given = requests.collect([(CUDA, options)], None)
-        request = requests.build(given, device_id, tensorrt=False, release=release)
+        request = requests.build(
+            given, device_id, tensorrt=False, release=release, use_cuda=use_cuda
+        )
     if not release:  # No spelling can be right for an ONNX Runtime that is not there.
         for problem in load.resolve(LibraryRequest()).problems:
             if problem.code in ("ort-missing", "ort-conflict", "process-limit"):
                 raise Failure(problem)
     return request
+
+
+def _cuda_entry(request: SessionRequest, *, check_driver: bool) -> object:
+    """Load the libraries, and return CUDA's entry for a list of providers."""
+    with defer_signals():
+        from ortboot._session import create
+
+        release = installed_release()
+    has_options = request.providers[CUDA] != {"device_id": "0"}
+    if has_options and release and release < FIRST_WITH_OPTIONS_IN_PROVIDERS:
+        raise bad_option("ONNX Runtime 1.6 takes no options in providers; see provider_options().")
+
+    if check_driver:
+        with defer_signals():
+            from ortboot._session import isolated
+        isolated.require_files_and_driver(request.libraries, request.device)
+    loaded = load.preload(request.libraries, despite_problems=False)
+    if loaded.problems:
+        raise Failure(loaded.problems[0])
+    request = request.on_gpu(_number_of(request.device))
+    values = request.providers[CUDA]
+    if loaded.ort.uses_plugin:
+        # The checks register the plugin. Until then, its name would give a session on the CPU.
+        create.check_gpu(request)
+    # A plugin's default is the first GPU that it lists, which need not be CUDA's first.
+    is_the_default = values == {"device_id": "0"} and not loaded.ort.uses_plugin
+    return CUDA if is_the_default else (CUDA, values)
 
 
 def _number_of(device_id: Device) -> int:

@@ -84,7 +84,7 @@ class BadOptionError(OrtbootError, ValueError):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A session runs on the CPU, because the GPU cannot be used and `fallback="cpu"` allows it.
+    """A session runs on the CPU, because the GPU cannot be used and `fallback` allows it.
 
     Attributes:
         cause: The error that would have been raised without the fallback.

@@ -10,12 +10,9 @@ from typing import TYPE_CHECKING, Sequence
 from ortboot._errors import (
     CURED_BY_INSTALLING,
     Failure,
-    FallbackWarning,
     OrtbootError,
     Problem,
-    bad_option,
     log,
-    warn,
 )
 from ortboot._libraries.plan import LibraryRequest
 from ortboot._system import limits, loader
@@ -27,8 +24,6 @@ if TYPE_CHECKING:
 DEFAULT_LIBRARIES = LibraryRequest()
 # After one of these, asking the driver again would bring nothing but the wait.
 CODES_OF_A_SILENT_DRIVER = ("driver-missing", "driver-broken", "no-device", "crashed")
-# The CPU would fare no better after one of these, so there is no fallback.
-CODES_OF_THE_CALLERS_MISTAKES = ("bad-option", "bad-model")
 
 
 class ExplainFailures:
@@ -75,24 +70,6 @@ def errors_for(
         from ortboot._output import errors_with_commands
 
         return errors_with_commands(problems, cause)
-
-
-def parse_fallback(fallback: object) -> bool:
-    """Check the argument `fallback`, and return whether it allows the CPU."""
-    if fallback not in (None, "cpu"):
-        raise bad_option(f"fallback must be None or 'cpu', not {fallback!r}.")
-    return fallback is not None
-
-
-def cpu_could_help(failure: Failure) -> bool:
-    """Return whether a session on the CPU could succeed after this failure on the GPU."""
-    return failure.problem.code not in CODES_OF_THE_CALLERS_MISTAKES
-
-
-def warn_of_fallback(failure: Failure, libraries: LibraryRequest) -> None:
-    """Tell the caller that its session is on the CPU, and why."""
-    error = error_for(failure, libraries)
-    warn(FallbackWarning(f"Running on the CPU, because: {error}", cause=error))
 
 
 def _with_installation_fix(

@@ -3,7 +3,17 @@
 from __future__ import annotations
 
 import os
-from typing import Iterable, Mapping, Optional, Protocol, Sequence, SupportsIndex, Tuple, Union
+from typing import (
+    Iterable,
+    Literal,
+    Mapping,
+    Optional,
+    Protocol,
+    Sequence,
+    SupportsIndex,
+    Tuple,
+    Union,
+)
 from uuid import UUID
 
 
@@ -25,12 +35,13 @@ class ModelProto(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-#: A GPU: its number, a name such as "cuda:1", a torch.device, its UUID, or "auto".
+#: A GPU's number or UUID, a name such as "cuda:1", "auto" or "cpu", or a torch.device.
 Device = Union[SupportsIndex, str, UUID, TorchDevice]
 
 #: Options by name, or a list with those of each provider, as ONNX Runtime takes them.
 ProviderOptions = Union[Mapping[str, object], Sequence[Optional[Mapping[str, object]]]]
 
+Fallback = Literal["cpu", "auto"]
 Path = Union[str, "os.PathLike[str]"]
 Paths = Union[Path, Iterable[Path]]
 Model = Union[Path, bytes, bytearray, memoryview, ModelProto]

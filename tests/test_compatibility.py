@@ -25,7 +25,7 @@ SIGNATURES = {
     "keep_memory=False)",
     "release_memory": "(session)",
     "provider_options": "(device_id=0, **options)",
-    "providers": "(device_id=0, **options)",
+    "providers": "(device_id=0, *, fallback=None, **options)",
     "require_gpu": "(session, device_id=None)",
     "is_available": "(device_id=0)",
     "warm_up": "(device_id=0)",
@@ -62,6 +62,8 @@ FLAGS = {
         "--option",
         "--fallback",
         "--keep-memory",
+        "-v",
+        "--verbose",
     },
     "env": {"-h", "--help", "--export", "--tensorrt"},
 }

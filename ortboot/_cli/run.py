@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import argparse
 import os
-from typing import Mapping
+from typing import Mapping, get_args
 
 from ortboot._cli import common
-from ortboot._errors import bad_option
+from ortboot._errors import OrtbootError, bad_option
 from ortboot._explain import ExplainFailures
-from ortboot._patch import parse_settings
+from ortboot._gpu import devices
+from ortboot._patch.api import parse_device_and_options
 from ortboot._run import hook
-from ortboot._run.program import Program, find_program, start, this_python, why_not_patched
+from ortboot._run.program import (
+    Program,
+    find_program,
+    is_of_another_environment,
+    start,
+    this_python,
+    why_not_patched,
+)
+from ortboot._session import isolated, settings
+from ortboot._session.settings import Settings
+from ortboot._types import Fallback
 
 HELP = "run a script, a module or any command with its sessions on the GPU"
 
@@ -23,13 +34,14 @@ NOT_FOUND = 127
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's arguments to its parser."""
     parser.usage = (
-        "%(prog)s [--device DEVICE] [--override-cpu] [--option NAME=VALUE]... [--fallback cpu]\n"
-        "                   [--keep-memory] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+        "%(prog)s [--device DEVICE] [--override-cpu] [--option NAME=VALUE]... [--keep-memory]\n"
+        "                   [--fallback cpu|auto] [-v]\n"
+        "                   (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
     )
     # argparse refuses an ambiguous abbreviation even among the program's own arguments.
     parser.allow_abbrev = False
     parser.add_argument(
-        "--device", type=common.device, help=f"every session's GPU: N, {common.DEVICE_FORMS}"
+        "--device", type=common.device, help=f"for every session: cpu, N, {common.DEVICE_FORMS}"
     )
     parser.add_argument("--override-cpu", action="store_true", help="also move CPU sessions")
     parser.add_argument(
@@ -40,10 +52,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="a provider option that overrides the program's own; may be repeated",
     )
-    parser.add_argument("--fallback", choices=["cpu"], help="use the CPU if the GPU fails")
+    parser.add_argument(
+        "--fallback",
+        choices=get_args(Fallback),
+        help="use the CPU if the GPU fails; auto warns only on a machine that has an NVIDIA GPU",
+    )
     parser.add_argument(
         "--keep-memory", action="store_true", help="never give back the memory of a large run"
     )
+    parser.add_argument("-v", "--verbose", action="store_true", help="show where each session runs")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="SCRIPT | COMMAND", help="with its arguments"
@@ -53,12 +70,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     """Start the program. Except on Windows, this returns only if that fails."""
-    env = hook.add_to_environment(os.environ, _read_settings(arguments))
-    program = _read_program(arguments, env)
+    flags = _read_settings(arguments).over(settings.of_run)
+    program = _read_program(arguments, hook.add_to_environment(os.environ, flags))
     name = program.argv[0]
     if not program.path:
         common.print_message(f"{name!r} is no script and no command on PATH")
         return NOT_FOUND
+
+    if not flags.fallback and flags.device != devices.CPU_DEVICE:
+        try:
+            _require_gpu(program, flags)
+        except OrtbootError:
+            common.print_message("the program is not started; `--fallback cpu` would allow the CPU")
+            raise
 
     reason = why_not_patched(program)
     if reason:
@@ -81,17 +105,28 @@ def option(text: str) -> tuple[str, str]:
     return name, value
 
 
-def _read_settings(arguments: argparse.Namespace) -> hook.Settings:
-    """Return the arguments for `patch`, checked so that a mistake stops the program's start."""
+def _read_settings(arguments: argparse.Namespace) -> Settings:
+    """Return the flags, checked so that a mistake stops the program's start."""
     options: dict[str, str] = {}
     with ExplainFailures():
         for name, value in arguments.option:
             if options.setdefault(name, value) != value:
                 raise bad_option(f"{name} is given twice, as {options[name]} and as {value}.")
-        parse_settings(arguments.device, provider_options=options)
-    return hook.Settings(
-        arguments.device, arguments.override_cpu, options, arguments.fallback, arguments.keep_memory
-    )
+        return parse_device_and_options(arguments.device, options)._replace(
+            override_cpu=arguments.override_cpu,
+            fallback=arguments.fallback,
+            keep_memory=arguments.keep_memory,
+            verbose=arguments.verbose,
+        )
+
+
+def _require_gpu(program: Program, flags: Settings) -> None:
+    """Raise the error that would keep the program from the GPU, as far as it shows beforehand."""
+    with ExplainFailures(flags.libraries):
+        if is_of_another_environment(program):
+            devices.list_gpus()  # Its own files are checked when it imports ONNX Runtime.
+        else:
+            isolated.require_files_and_driver(flags.libraries, flags.device)
 
 
 def _read_program(arguments: argparse.Namespace, env: Mapping[str, str]) -> Program:

@@ -9,6 +9,8 @@ TENSORRT = "TensorrtExecutionProvider"
 TENSORRT_RTX = "NvTensorRTRTXExecutionProvider"
 CPU = "CPUExecutionProvider"
 GPU_PROVIDERS = (TENSORRT, TENSORRT_RTX, CUDA)  # This is their usual order of precedence.
+# These providers take no node from the CPU, so listing one is not a choice of hardware.
+NO_ACCELERATOR = (CPU, "AzureExecutionProvider")
 
 CONV_SEARCH_OPTION = "cudnn_conv_algo_search"
 STREAM_OPTION = "user_compute_stream"

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from typing import Mapping, NamedTuple, Sequence, Union
 
 from ortboot._data.libraries import DRIVER_NAMES
-from ortboot._errors import Failure, Problem, log, warn
+from ortboot._errors import Failure, Problem, bad_option, log, warn
 from ortboot._gpu import driver, startup, state
 from ortboot._gpu.target import Gpu
 from ortboot._system.host import current_host
 from ortboot._system.signals import defer_signals
 
-# This is CUDA's number for a GPU, or else "auto" or a UUID, which only the driver can place.
+# This is CUDA's number for a GPU, "auto" or a UUID, which only the driver can place, or "cpu".
 DeviceChoice = Union[int, str]
 AUTO = "auto"
+CPU_DEVICE = "cpu"
 
 NUMBERED = r"cuda:\s*([0-9]{1,9})"
 # As in CUDA_VISIBLE_DEVICES, the start of a UUID will do. torch gives one whole, with no prefix.
@@ -36,9 +38,11 @@ class Listing(NamedTuple):
 
 
 def parse_name(text: str) -> DeviceChoice | None:
-    """Read "auto", "cuda:1" or a UUID, in lower case. Return None for any other text."""
+    """Read "auto", "cpu", "cuda:1" or a UUID, in lower case. Return None for any other text."""
     if text == AUTO:
         return AUTO
+    if text in (CPU_DEVICE, "cpu:0"):  # torch writes its CPU device in both ways.
+        return CPU_DEVICE
     if match := re.fullmatch(NUMBERED, text):
         return int(match[1])
     if match := re.fullmatch(PREFIXED_UUID, text):
@@ -52,21 +56,31 @@ def known_number(device: DeviceChoice) -> int | None:
 
 
 def number_of(device: DeviceChoice, *, may_start_driver: bool = False) -> int:
-    """Return a device's number. A name is looked up once in each process.
-
-    A child process asks the driver, unless this process may start it or has already done so.
-    """
+    """Return a GPU's number. A name is looked up once in each process."""
+    if device == CPU_DEVICE:
+        raise bad_option("This works only on a GPU, but the device is 'cpu'.")
     known = known_number(device)
     if known is not None:
         return known
-    if current_host(loaded=()).system not in DRIVER_NAMES:
-        raise Failure(Problem("no-device", "There is no CUDA for this system, and so no GPU."))
     name = str(device)
-    ask_here = may_start_driver or driver.is_in_use()
-    listing = _list_gpus(name) if ask_here else _list_gpus_in_child(name)
-    number = _choose(name, listing)
+    number = _choose(name, list_gpus(with_memory=name == AUTO, may_start_driver=may_start_driver))
     log(f"device_id={name!r} is GPU {number}")
     return state.chosen_gpus.setdefault(_key(name), number)  # Another thread may have been quicker.
+
+
+def list_gpus(*, with_memory: bool = False, may_start_driver: bool = False) -> Listing:
+    """Return the visible GPUs, or raise a Failure that says why there are none.
+
+    A child process asks the driver, unless this process may start it or has already done so.
+    """
+    if current_host(loaded=()).system not in DRIVER_NAMES:
+        raise Failure(Problem("no-device", "There is no CUDA for this system, and so no GPU."))
+    if not (may_start_driver or driver.is_in_use()):
+        with defer_signals():
+            from ortboot._system import child  # It imports subprocess, which is slow.
+        with suppress(child.Unavailable):
+            return child.call(_ask_driver, with_memory, doing="starting the driver")
+    return _ask_driver(with_memory)
 
 
 def with_most_memory(free: Mapping[int, int]) -> int:
@@ -103,10 +117,10 @@ def _choose(name: str, listing: Listing) -> int:
     return 0
 
 
-def _list_gpus(name: str) -> Listing:
+def _ask_driver(with_memory: bool) -> Listing:
     """List the GPUs without making contexts, each of which would hold hundreds of megabytes."""
     gpus = startup.list_gpus()
-    if name != AUTO or len(gpus) == 1:
+    if not with_memory or len(gpus) == 1:
         return Listing(gpus, {})
     return Listing(gpus, startup.call_with_timeout(_free_memory, gpus))
 
@@ -114,12 +128,3 @@ def _list_gpus(name: str) -> Listing:
 def _free_memory(gpus: Sequence[Gpu]) -> dict[int, int]:
     readings = {gpu.id: driver.memory(gpu.id) for gpu in gpus}
     return {number: memory.free for number, memory in readings.items() if memory}
-
-
-def _list_gpus_in_child(name: str) -> Listing:
-    with defer_signals():
-        from ortboot._system import child  # It imports subprocess, which is slow.
-    try:
-        return child.call(_list_gpus, name, doing="starting the driver")
-    except child.Unavailable:
-        return _list_gpus(name)

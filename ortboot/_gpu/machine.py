@@ -27,7 +27,7 @@ def this_machine(host: Host) -> Target:
     if host.system not in DRIVER_NAMES:
         return target._replace(has_no_gpu=True)
     path = loader_path.driver_file(host)
-    if not path and not _has_any_sign_of_a_gpu(host):
+    if not path and not has_any_sign_of_a_gpu(host):
         return target._replace(has_no_gpu=True)
     return target._replace(driver=driver_from_files(path, host)).with_gpus(_gpus_from_files(host))
 
@@ -103,9 +103,10 @@ def device_files(host: Host) -> list[str]:
     return [name for name in names if name[len("nvidia") :].isdecimal()]
 
 
-def _has_any_sign_of_a_gpu(host: Host) -> bool:
+def has_any_sign_of_a_gpu(host: Host) -> bool:
+    """Return whether files show an NVIDIA GPU. The slowest look, at the bus, comes last."""
     return bool(
-        count_pci_gpus(host) or device_files(host) or kernel_module_release(host) or host.is_jetson
+        device_files(host) or kernel_module_release(host) or host.is_jetson or count_pci_gpus(host)
     )
 
 

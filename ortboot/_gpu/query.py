@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from ortboot._data.statuses import NO_DEVICE
 from ortboot._errors import Failure
 from ortboot._gpu import driver, machine, state
 from ortboot._gpu.target import DriverInfo, Gpu, Target
@@ -19,6 +20,7 @@ class Answer(NamedTuple):
 
     driver: DriverInfo | None = None
     gpus: tuple[Gpu, ...] = ()
+    status: int | None = None  # This is what the driver returned, if it did not start.
 
 
 def machine_and_gpus() -> Target:
@@ -28,17 +30,31 @@ def machine_and_gpus() -> Target:
         target = machine.this_machine(host)
         if target.has_no_gpu or not loader_path.driver_file(host):
             return target
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible not in state.answers_of_children:
-        try:
-            state.answers_of_children[visible] = _query_gpus_in_child()
-        except Failure:  # A wrong ORTBOOT_TIMEOUT must not hide the problem that led here.
-            return target
-    info, gpus = state.answers_of_children[visible]
+    info, gpus, _ = _answer_of_a_child()
     if info and info.cuda:
         release = target.driver.release if target.driver else ""
         target = target._replace(driver=info._replace(release=release))
     return target.with_gpus(gpus)
+
+
+def has_no_gpu(*, ask_driver: bool = False) -> bool:
+    """Return whether this machine is known to have no NVIDIA GPU, not even one that is of no use.
+
+    Files nearly always tell. A driver with no trace of a GPU is asked in a child, but if there is
+    no PCI bus to look at then only with `ask_driver`: every GPU under Windows looks like that.
+    """
+    with defer_signals():
+        host = loader.this_host()
+        if machine.has_any_sign_of_a_gpu(host):
+            return False
+        if not loader_path.driver_file(host):
+            return True
+        bus_has_none = machine.count_pci_gpus(host) == 0 and not host.is_wsl
+    if bus_has_none:
+        return not _answer_of_a_child().gpus
+    if not ask_driver or "CUDA_VISIBLE_DEVICES" in os.environ:  # That variable may hide a GPU.
+        return False
+    return _answer_of_a_child().status == NO_DEVICE
 
 
 def driver_only() -> DriverInfo | None:
@@ -53,6 +69,17 @@ def driver_only() -> DriverInfo | None:
         return driver.info()  # Under WSL, the file's name has no version.
     except Failure:
         return None  # The check of the driver will report this.
+
+
+def _answer_of_a_child() -> Answer:
+    """Return what the driver tells a child, which is asked once for each set of visible GPUs."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible not in state.answers_of_children:
+        try:
+            state.answers_of_children[visible] = _query_gpus_in_child()
+        except Failure:  # A wrong ORTBOOT_TIMEOUT must not hide the problem that led here.
+            return Answer()
+    return state.answers_of_children[visible]
 
 
 def _query_gpus_in_child() -> Answer:
@@ -74,6 +101,6 @@ def _query_gpus(_: None) -> Answer:
         answer = Answer(driver.info())
         child.report_progress("starting the driver", answer)
         driver.start()
-    except Failure:
-        return answer
+    except Failure as failure:
+        return answer._replace(status=failure.problem.driver_status)
     return answer._replace(gpus=tuple(driver.describe_gpus()))

@@ -42,12 +42,13 @@ def finish(session: Session, request: SessionRequest, graph_stream: Stream | Non
     # CuPy destroys a stream together with its object, and ONNX Runtime has only the address.
     if request.streams:
         vars(session)[STREAMS] = request.streams
-    if _is_on_cuda(session):
-        runner = Runner(runtime.imported(), session, keep_memory=request.keep_memory)
+    plain = construct.plain_view(runtime.imported(), session)
+    if _is_on_cuda(plain):
+        runner = Runner(runtime.imported(), plain, keep_memory=request.keep_memory)
         if graph_stream:
             _add_graphs(runner, graph_stream, request.providers[CUDA])
         _attach(session, runner)
-    slow_model.warn_if_slow(session, request.model)
+    slow_model.warn_if_slow(plain, request.model)
 
 
 def release_memory(session: Session) -> None:
@@ -129,8 +130,9 @@ def _recreate(
     assert session is not None
     _detach(session)
     getattr(type(session), RECREATE)(session, *arguments, **keywords)
-    if RUNNER not in vars(session) and _is_on_cuda(session):
-        _attach(session, Runner(runtime.imported(), session, keep_memory=keep_memory))
+    plain = construct.plain_view(runtime.imported(), session)
+    if RUNNER not in vars(session) and _is_on_cuda(plain):
+        _attach(session, Runner(runtime.imported(), plain, keep_memory=keep_memory))
 
 
 def _detach(session: Session) -> None:

@@ -33,7 +33,7 @@ class LibraryRequest(NamedTuple):
     @classmethod
     def from_arguments(cls, search_paths: Paths, cudnn: object, tensorrt: object) -> LibraryRequest:
         """Check and normalise a caller's arguments. Raise a Failure if they are wrong."""
-        return cls(_absolute_folders(search_paths), bool(cudnn), bool(tensorrt))
+        return cls(absolute_folders(search_paths), bool(cudnn), bool(tensorrt))
 
 
 class Library(NamedTuple):
@@ -130,7 +130,7 @@ def to_libraries(files: Iterable[LibraryFile]) -> tuple[Library, ...]:
     return tuple(Library(file.name, file.path, file.source) for file in files)
 
 
-def _absolute_folders(search_paths: Paths | None) -> tuple[str, ...]:
+def absolute_folders(search_paths: Paths | None) -> tuple[str, ...]:
     """Turn the argument `search_paths`, which is one path or several, into absolute paths."""
     paths = [search_paths] if isinstance(search_paths, (str, bytes, os.PathLike)) else search_paths
     try:

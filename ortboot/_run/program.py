@@ -15,17 +15,15 @@ import sys
 import sysconfig
 from typing import Mapping, NamedTuple, Sequence
 
-from ortboot._system.host import read_text
+from ortboot._system.host import is_same_path, read_text
 
 PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz")
-COMMAND_SUFFIXES = (".sh", ".bat", ".cmd", ".com", ".exe")
+ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 ELF_MAGIC = b"\x7fELF"
 SHEBANG = b"#!"
 MAX_SHEBANG_BYTES = 512
 
 PYTHON_NAME = re.compile(r"(python|pypy)[0-9.]*[a-z]?(\.exe)?", re.IGNORECASE)
-# A file whose #! line names one of these tools is a Python script too.
-SCRIPT_RUNNERS = ("uv", "pipx", "pdm", "poetry", "hatch")
 # These are Python's own flags, as getopt takes them: https://docs.python.org/3/using/cmdline.html
 PYTHON_SHORT_FLAGS = "bBc:dEhiIm:OPqRsStuvVW:xX:"
 PYTHON_LONG_FLAGS = ["check-hash-based-pycs="]
@@ -57,18 +55,26 @@ def this_python(arguments: Sequence[str], env: Mapping[str, str]) -> Program:
 def find_program(words: Sequence[str], env: Mapping[str, str]) -> Program:
     """Return the program that a command line names: a script for this Python, or a command."""
     name = words[0]
-    if _is_python_script(name):
-        return this_python(["--", *words], env)
-
     command_env = {**env, "PATH": _path_with_own_scripts(env)}
-    path = shutil.which(name, path=command_env["PATH"])
-    if path:
-        return Program(path, words, command_env)
+    command = shutil.which(name, path=command_env["PATH"])
+    if command and not _is_script_for_this_python(name):
+        return Program(command, words, command_env)
+    if _is_script_for_this_python(name) or _only_python_can_run(name):
+        return this_python(["--", *words], env)
     if os.path.lexists(name):  # If this file cannot be executed, the system will say why.
         return Program(os.path.abspath(name), words, command_env)
     if name.lower().endswith(PYTHON_SUFFIXES):  # Python will say that the script is missing.
         return this_python(words, env)
     return Program("", words, command_env)
+
+
+def is_of_another_environment(program: Program) -> bool:
+    """Return whether a program is another environment's Python, or one of its commands."""
+    for path in (program.path, *_shebang_words(program.path)[:1]):
+        if _names_python(path) or _is_in_an_environment(path):
+            folder = os.path.dirname(path)
+            return not any(is_same_path(folder, own) for own in _own_folders())
+    return False
 
 
 def start(program: Program) -> int:
@@ -114,7 +120,7 @@ def why_not_patched(program: Program) -> str | None:
     remedy = "install ortboot in this environment to reach it"
     if "-I" in flags or "-E" in flags:
         return f"Python's -I and -E ignore PYTHONPATH; {remedy}"
-    if PYTHON_NAME.fullmatch(name) or _is_python_script(program.path):
+    if any(map(_names_python, [name, *_shebang_words(program.path)])):
         return None
     script = read_text(program.path) if _is_text_file(program.path) else ""
     if LOSES_PYTHONPATH.search(f"{' '.join(program.argv)}\n{script}"):
@@ -122,27 +128,54 @@ def why_not_patched(program: Program) -> str | None:
     return None
 
 
-def _is_python_script(name: str) -> bool:
-    """Return whether Python can run a file or a folder, and nothing marks it as something else."""
+def _is_script_for_this_python(name: str) -> bool:
+    """Return whether a file is named as Python's are, and is no command of some environment.
+
+    Any other #! line is passed over, because many a script has a stale one for the system's Python.
+    """
+    if not name.lower().endswith(PYTHON_SUFFIXES) or not os.path.isfile(name):
+        return False
+    return not (_is_executable(name) and any(map(_is_in_an_environment, _shebang_words(name)[:1])))
+
+
+def _only_python_can_run(name: str) -> bool:
+    """Return whether a name stands for something that Python can run, and the system cannot."""
     if name == "-":  # Python then reads the script from stdin.
         return True
     if os.path.isdir(name):
         return any(os.path.isfile(os.path.join(name, f"__main__{end}")) for end in PYTHON_SUFFIXES)
-    if not os.path.exists(name) or name.lower().endswith(COMMAND_SUFFIXES):
+    if not os.path.exists(name) or _is_executable(name):
         return False
-    if name.lower().endswith(PYTHON_SUFFIXES):
-        return True
-    interpreter = [os.path.basename(word) for word in _shebang_words(name)]
+    interpreter = _shebang_words(name)
     if interpreter:
-        return any(PYTHON_NAME.fullmatch(word) or word in SCRIPT_RUNNERS for word in interpreter)
-    return not _first_line(name).startswith(ELF_MAGIC)
+        return any(map(_names_python, interpreter))
+    return not name.endswith(".sh") and not _first_line(name).startswith(ELF_MAGIC)
+
+
+def _is_executable(path: str) -> bool:
+    # Windows says so of every file, whereas it goes by the suffix, as `shutil.which` does.
+    return sys.platform != "win32" and os.access(path, os.X_OK)
+
+
+def _names_python(path: str) -> bool:
+    return PYTHON_NAME.fullmatch(os.path.basename(path)) is not None
+
+
+def _is_in_an_environment(path: str) -> bool:
+    """Return whether a file is among the commands of a virtual or a conda environment."""
+    prefix = os.path.dirname(os.path.dirname(os.path.abspath(path)))
+    return any(os.path.exists(os.path.join(prefix, mark)) for mark in ENVIRONMENT_MARKS)
+
+
+def _own_folders() -> list[str]:
+    """Return the folders that hold this environment's Python and its commands."""
+    return list(dict.fromkeys([sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]))
 
 
 def _path_with_own_scripts(env: Mapping[str, str]) -> str:
     """Return a PATH that has this environment's commands, even if it has not been activated."""
     entries = os.get_exec_path(env)
-    own = dict.fromkeys([sysconfig.get_path("scripts"), os.path.dirname(sys.executable)])
-    missing = [folder for folder in own if folder not in entries]
+    missing = [folder for folder in _own_folders() if folder not in entries]
     return os.pathsep.join([*missing, *entries])
 
 
@@ -151,7 +184,7 @@ def _python_flags(program: Program) -> set[str]:
     words = [*_shebang_words(program.path), program.path, *program.argv[1:]]
     if os.path.basename(words[0]) == "env":  # Its command comes after its flags and variables.
         words = list(itertools.dropwhile(lambda word: word[:1] == "-" or "=" in word, words[1:]))
-    if not words or not PYTHON_NAME.fullmatch(os.path.basename(words[0])):
+    if not words or not _names_python(words[0]):
         return set()
 
     # Python stops reading flags at -c or -m, whereas getopt goes on and may refuse those of the

@@ -34,7 +34,7 @@ def session(
     # Other code may have wrapped the constructor, and may drop arguments or put in its own. So the
     # providers are passed to the method beneath it.
     new = session_class.__new__(session_class)
-    new._create_inference_session = functools.partial(_create_with, new, lists)
+    new._create_inference_session = functools.partial(_create_with, ort, new, lists)
     try:
         session_class.__init__(new, model, sess_options=sess_options, providers=list(providers))
     finally:
@@ -47,6 +47,16 @@ def own_class(ort: Ort) -> type[Session]:
     """Return the class InferenceSession, even if other code has bound that name to a wrapper."""
     session_class: type[Session] = ort.capi.onnxruntime_inference_collection.InferenceSession
     return session_class
+
+
+def plain_view(ort: Ort, session: Session) -> Session:
+    """Return an InferenceSession that shares all the attributes of one of any subclass.
+
+    ortboot works inside the base class's constructor, when a subclass's methods may not work yet.
+    """
+    view = object.__new__(own_class(ort))
+    view.__dict__ = vars(session)
+    return view
 
 
 def provider_lists(ort: Ort, providers: Providers) -> tuple[list[str], list[dict[str, str]]]:
@@ -130,6 +140,7 @@ def _entry(getter: Callable[[str], str], key: str) -> str | None:
 
 
 def _create_with(
+    ort: Ort,
     new: Session,
     lists: tuple[object, object],
     _names: object,
@@ -138,7 +149,7 @@ def _create_with(
     **keywords: object,
 ) -> None:
     """Call `_create_inference_session` with our lists of providers in place of the given ones."""
-    new.disable_fallback()
+    plain_view(ort, new).disable_fallback()
     type(new)._create_inference_session(new, *lists, *more, **keywords)
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import TYPE_CHECKING, Callable, Iterable, TypeVar
 
 from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS
-from ortboot._errors import Failure, Problem, is_waived, log, waiver_note, warn
+from ortboot._errors import Failure, Problem, is_waived, log, printable, waiver_note, warn
 from ortboot._gpu import devices, driver, liveness, startup
 from ortboot._gpu.target import Target, this_python
 from ortboot._libraries import compatibility, load, restart
@@ -17,10 +18,12 @@ from ortboot._session import (
     failures,
     head_start,
     runtime,
+    settings,
     slow_model,
     smoke,
     state,
 )
+from ortboot._session.model import describe
 from ortboot._session.request import SessionRequest
 from ortboot._system.signals import defer_signals
 
@@ -62,12 +65,8 @@ def open_on_gpu(request: SessionRequest, constructor: Constructor[T]) -> T:
 
 
 def open_on_cpu(request: SessionRequest) -> Session:
-    """Create a session on the CPU.
-
-    This loads only what ONNX Runtime's import needs, as another library may be why the GPU failed.
-    """
-    ort = runtime.import_ort(load.load_for_import(request.libraries))
-    return call_constructor(ort, request.on_cpu(), new_session)
+    """Create a session on the request's providers other than CUDA, which is to say on the CPU."""
+    return call_constructor(import_for_cpu(request.libraries), request.without_cuda(), new_session)
 
 
 def open_with_own_providers(request: SessionRequest, *, on_any_gpu: bool) -> Session:
@@ -99,11 +98,54 @@ def check_gpu(request: SessionRequest) -> None:
     open_on_gpu(request, lambda ort, request: None)
 
 
+def check_driver(resolution: Resolution, device: devices.DeviceChoice | None) -> Target:
+    """Start the driver, and check that it and a GPU suit the libraries. This makes no context.
+
+    With no device, any one of the GPUs will do.
+    """
+    with defer_signals():
+        target = this_python(resolution.host)._replace(driver=driver.info())
+        _require(compatibility.driver_problems(resolution, target), target)
+
+    gpus = startup.list_gpus()
+    numbers = range(len(gpus)) if device is None else [devices.number_of(device)]
+    if numbers[0] >= len(gpus):
+        raise Failure(compatibility.no_such_gpu(numbers[0], gpus, os.environ))
+    with defer_signals():
+        for number in numbers:
+            on_this_gpu = target.with_gpus(gpus, number)
+            problems = compatibility.gpu_problems(resolution, on_this_gpu)
+            if not problems:
+                break
+        _require(problems, on_this_gpu)
+    return on_this_gpu
+
+
 def import_for_any_session(libraries: LibraryRequest) -> tuple[Ort, Resolution]:
     """Load whatever libraries can be loaded and import ONNX Runtime, but leave the GPU alone."""
     head_start.load_beside_numpy(load.reserve(libraries))
     loaded = load.preload(libraries, despite_problems=True)
     return runtime.import_ort(loaded), loaded
+
+
+def import_for_cpu(libraries: LibraryRequest) -> Ort:
+    """Import ONNX Runtime, with only the libraries that its import cannot do without.
+
+    Any other would take time and memory, and may be the very reason why the GPU failed.
+    """
+    return runtime.import_ort(load.load_for_import(libraries))
+
+
+def report_place(session: Session, model: str | bytes, asked: Iterable[str]) -> Session:
+    """Log where a session runs, and return it. Under `ortboot run -v`, say so on stderr too."""
+    place = session.get_providers()[0]
+    if place in GPU_PROVIDERS:
+        place += f" on GPU {construct.require_provider(session, place, None)}"
+    line = f"{describe(model)} asked for {', '.join(asked) or 'no provider'}, and runs on {place}."
+    log(line)
+    if settings.of_run and settings.of_run.verbose:
+        print(f"ortboot: {printable(line)}", file=sys.stderr, flush=True)
+    return session
 
 
 def new_session(ort: Ort, request: SessionRequest) -> Session:
@@ -136,17 +178,8 @@ def _check_gpu(ort: Ort, resolution: Resolution, device: devices.DeviceChoice) -
 
     with defer_signals():
         _require(restart.problems(resolution.ort))
-        target = this_python(resolution.host)._replace(driver=driver.info())
-        _require(compatibility.driver_problems(resolution, target), target)
-
-    gpus = startup.list_gpus()
-    device_id = devices.number_of(device, may_start_driver=True)
-    if device_id >= len(gpus):
-        raise Failure(compatibility.no_such_gpu(device_id, gpus, os.environ))
-    target = target.with_gpus(gpus, device_id)
-    with defer_signals():
-        _require(compatibility.gpu_problems(resolution, target), target)
-
+    target = check_driver(resolution, device)
+    device_id = devices.number_of(device)
     startup.start_gpu(device_id)
     _require(liveness.problems(device_id))
     runtime.require_cuda(ort, resolution.ort, device_id)

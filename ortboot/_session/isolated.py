@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Iterable
 
 from ortboot._data.libraries import family_of
 from ortboot._data.statuses import DEVICE_UNAVAILABLE
 from ortboot._errors import Failure, Problem, log
 from ortboot._gpu import devices, driver, liveness, startup
+from ortboot._gpu.devices import DeviceChoice
 from ortboot._libraries import load, restart
 from ortboot._libraries.plan import LibraryRequest
-from ortboot._session import create, runtime, smoke, state
+from ortboot._session import create, smoke, state
 from ortboot._session.request import SessionRequest
 from ortboot._system import child, loader, modules, ort_install
 from ortboot._system.signals import defer_signals
@@ -59,6 +61,20 @@ def require_available(device_id: int) -> None:
             if not failure.problem.transient:
                 record.refusal = state.Refusal(failure.problem, packages)
             raise
+
+
+def require_files_and_driver(libraries: LibraryRequest, device: DeviceChoice | None) -> None:
+    """Raise the first problem of the files, the driver or a GPU, without running a model.
+
+    This is much quicker than `require_available`. With no device, any one of the GPUs will do.
+    """
+    _require_sound_files(libraries)
+    if not driver.is_in_use():
+        with suppress(child.Unavailable):
+            question = with_the_same_libraries(libraries), device
+            child.call(_check_driver, question, doing="starting the driver")
+            return
+    _check_driver((libraries, device))
 
 
 def problems_of_this_process(device_id: int) -> list[Problem]:
@@ -131,6 +147,11 @@ def _validate_in_child(libraries: LibraryRequest, device_id: int) -> bool:
     return True
 
 
+def _check_driver(question: tuple[LibraryRequest, DeviceChoice | None]) -> None:
+    libraries, device = question
+    create.check_driver(load.loaded_or_resolved(libraries), device)
+
+
 def _validate_gpu(request: SessionRequest) -> None:
     try:
         create.check_gpu(request)
@@ -139,4 +160,4 @@ def _validate_gpu(request: SessionRequest) -> None:
 
 
 def _validate_cpu(libraries: LibraryRequest) -> None:
-    smoke.validate_on_cpu(runtime.import_ort(load.load_for_import(libraries)))
+    smoke.validate_on_cpu(create.import_for_cpu(libraries))

@@ -94,7 +94,7 @@ def for_release(
 
 
 def parse_device(value: object) -> DeviceChoice:
-    """Check any form of `device_id`, and return its number, "auto" or its UUID."""
+    """Check any form of `device_id`, and return its number, its UUID, "auto" or "cpu"."""
     text = convert(CUDA, "device_id", value)
     return int(text) if text.isdecimal() else text
 
@@ -240,7 +240,7 @@ KINDS = {
         lambda value: _parse_integer(value, NON_NEGATIVE_INT), "a whole number, 0 or more"
     ),
     "device": Kind(
-        _parse_device_id, "a GPU's number from 0, a name such as 'cuda:1', a UUID or 'auto'"
+        _parse_device_id, "a GPU's number from 0, a name such as 'cuda:1', a UUID, 'auto' or 'cpu'"
     ),
     "integer": Kind(lambda value: _parse_integer(value, INT), "a whole number"),
     "bytes": Kind(_parse_size, "a number of bytes, such as 2e9 or '2GiB'"),

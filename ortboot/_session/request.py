@@ -16,9 +16,10 @@ from ortboot._data.providers import (
 )
 from ortboot._data.releases import FIRST_WITH_CUDNN_PLANS
 from ortboot._errors import bad_option
-from ortboot._gpu.devices import DeviceChoice
-from ortboot._libraries.plan import LibraryRequest
+from ortboot._gpu.devices import CPU_DEVICE, DeviceChoice
+from ortboot._libraries.plan import LibraryRequest, absolute_folders
 from ortboot._session import construct, options
+from ortboot._session.settings import NO_SETTINGS, Settings
 
 if TYPE_CHECKING:
     from ortboot._session.protocols import Providers, SessionOptions
@@ -65,10 +66,15 @@ class SessionRequest(NamedTuple):
         """Return the request for the same model on the CPU."""
         return self._replace(providers={CPU: {}})
 
+    def without_cuda(self) -> SessionRequest:
+        """Return the request for its other providers, which are usually just the CPU."""
+        others = {name: values for name, values in self.providers.items() if name not in OPTIONS}
+        return self._replace(providers=others or {CPU: {}})
+
     def with_search_paths(self, search_paths: Any) -> SessionRequest:
         """Return the request with folders to search first, which this checks."""
-        cudnn, tensorrt = self.libraries.cudnn, self.libraries.tensorrt
-        return self._replace(libraries=LibraryRequest.from_arguments(search_paths, cudnn, tensorrt))
+        folders = (*absolute_folders(search_paths), *self.libraries.search_paths)
+        return self._replace(libraries=self.libraries._replace(search_paths=folders))
 
     def without_tensorrt(self) -> SessionRequest:
         """Return the request for CUDA alone."""
@@ -100,6 +106,8 @@ class SessionRequest(NamedTuple):
 
     def with_defaults(self, release: tuple[int, ...]) -> SessionRequest:
         """Return the request with ortboot's defaults wherever the caller has not chosen."""
+        if CUDA not in self.providers:
+            return self
         providers = dict(self.providers)
         if default_conv_search(release) == "HEURISTIC":
             providers[CUDA] = {CONV_SEARCH_OPTION: "HEURISTIC", **providers[CUDA]}
@@ -115,6 +123,11 @@ class GivenOptions(NamedTuple):
 
     providers: dict[str, Items]
     unassigned: Items  # These options name no provider.
+
+    @property
+    def lists_only_others(self) -> bool:
+        """Whether there are providers, but neither CUDA nor TensorRT."""
+        return bool(self.providers) and not any(name in OPTIONS for name in self.providers)
 
     def by_provider(self, tensorrt: bool) -> dict[str, Items]:
         """Return each provider's options, including the unassigned ones that are meant for it."""
@@ -165,30 +178,51 @@ def collect(providers: object, provider_options: object) -> GivenOptions:
 
 
 def build(
-    given: GivenOptions, device_id: object, tensorrt: bool, release: tuple[int, ...]
+    given: GivenOptions,
+    device_id: object,
+    tensorrt: bool,
+    release: tuple[int, ...],
+    *,
+    defaults: Settings = NO_SETTINGS,
+    use_cuda: bool = True,
 ) -> SessionRequest:
-    """Check the options and the device, and return a request that has no model yet."""
+    """Check the options and the device, and return a request that has no model yet.
+
+    It has no CUDA if the device is the CPU, or if `use_cuda` is False. CUDA's options are checked
+    even then, so that a mistake shows on every machine.
+    """
     names = list(given.providers)
-    first_gpu = _index_of_first_gpu_provider(names)
     gpu_names = [TENSORRT, CUDA] if tensorrt or TENSORRT in names else [CUDA]
-
     items = given.by_provider(tensorrt=TENSORRT in gpu_names)
-    checked = {name: options.normalise(name, items.get(name, []), release) for name in gpu_names}
-    device = _one_device(device_id, checked.values())
+    for name in (*gpu_names, *names):
+        items[name] = _with_defaults(items.get(name, []), defaults.options.get(name, {}))
+    checked = {name: options.normalise(name, items[name], release) for name in gpu_names}
+    device = _one_device(device_id, checked.values(), default=defaults.device or 0)
 
-    providers = {}
-    for name in dict.fromkeys([*names[:first_gpu], *gpu_names, *names[first_gpu:]]):
-        if name in checked:
-            values = {"device_id": str(device), **checked[name]}
-            providers[name] = options.for_release(name, values, release)
-        else:
-            providers[name] = {str(key): str(value) for key, value in given.providers[name]}
+    providers = {name: {str(key): str(value) for key, value in items[name]} for name in names}
+    may_lack_cuda = given.lists_only_others and (device == CPU_DEVICE or not use_cuda)
+    first_gpu = 0 if may_lack_cuda else _index_of_first_gpu_provider(names)
+    if device == CPU_DEVICE:
+        return SessionRequest(device, LibraryRequest()).on_cpu()
+    if not use_cuda:
+        return SessionRequest(device, LibraryRequest(), providers).without_cuda()
 
-    gpu_items = [item for name in gpu_names for item in items.get(name, [])]
+    for name, values in checked.items():
+        providers[name] = options.for_release(name, {"device_id": str(device), **values}, release)
+    order = [*names[:first_gpu], *gpu_names, *names[first_gpu:]]
+    providers = {name: providers[name] for name in order}
+
+    gpu_items = [item for name in gpu_names for item in items[name]]
     streams = [value for key, value in gpu_items if options.current_name(key) == STREAM_OPTION]
     uses_cudnn = providers[CUDA].get("enable_cudnn") != "0"
     libraries = LibraryRequest(cudnn=uses_cudnn, tensorrt=TENSORRT in providers)
     return SessionRequest(device, libraries, providers, tuple(streams))
+
+
+def devices_in(items: Mapping[str, Items]) -> list[object]:
+    """Return each `device_id` among the options of the GPU providers."""
+    of_the_gpu = [item for name in items if name in OPTIONS for item in items[name]]
+    return [value for key, value in of_the_gpu if options.current_name(key) == "device_id"]
 
 
 def entries_of(providers: object) -> list[Any]:
@@ -234,15 +268,23 @@ def _index_of_first_gpu_provider(names: list[str]) -> int:
     hints = "".join(options.did_you_mean(name, OPTIONS) for name in names if name != CPU)
     raise bad_option(
         f"providers={names!r} lists no GPU provider.{hints}",
-        "To allow a CPU session when the GPU cannot be used, pass fallback='cpu'.",
+        "For the CPU, pass device_id='cpu'. To accept any list, pass fallback='auto'.",
     )
 
 
-def _one_device(argument: object, provider_options: Iterable[dict[str, str]]) -> DeviceChoice:
+def _with_defaults(items: Items, defaults: Mapping[str, object]) -> Items:
+    named = {options.current_name(key) for key, _ in items}
+    missing = [key for key in defaults if options.current_name(key) not in named]
+    return [*items, *((key, defaults[key]) for key in missing)]
+
+
+def _one_device(
+    argument: object, provider_options: Iterable[dict[str, str]], default: DeviceChoice
+) -> DeviceChoice:
     """Return the device that the argument and the options name, and raise if they disagree."""
     given = [values["device_id"] for values in provider_options if "device_id" in values]
     if argument is not None:
         given.append(options.convert(CUDA, "device_id", argument))
     if len(set(given)) > 1:
         raise bad_option(f"device_id is given as both {' and '.join(sorted(set(given)))}.")
-    return options.parse_device(given[0]) if given else 0
+    return options.parse_device(given[0]) if given else default

@@ -8,14 +8,22 @@ import zipapp
 import pytest
 
 from ortboot import _cli
+from ortboot._run.program import is_of_another_environment
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs #! lines and executable files")
 
 FILES = {
     "app.py": "",
-    "no-suffix": "",
+    "no-shebang": "",
     "folder/__main__.py": "",
-    "other-python": "#!/usr/bin/env python2\n",
+    "stale.py": "#!/usr/bin/python2\n",
+    "any-python": "#!/usr/bin/env python3\n",
+    "other/pyvenv.cfg": "",
+    "other/bin/python": "\x7fELF\0",
+    "other/bin/long-shebang": "#!/bin/sh\n",
+    "served.py": "#!{folder}/other/bin/python\n",
+    "console-script/__main__.py": "",  # Such a folder must not hide the command of its name.
+    "isolated": "",  # Nor must a file.
     "start.sh": "#!/bin/sh\n",
     "bin/python": "\x7fELF\0",
     "bin/env": "\x7fELF\0",
@@ -29,16 +37,17 @@ FILES = {
 def started(tmp_path, monkeypatch):
     """Return a list that gets each program which would have been started, among FILES."""
     for name, text in FILES.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text.format(folder=tmp_path))
         (tmp_path / name).chmod(0o755)
     zipapp.create_archive(tmp_path / "folder", tmp_path / "app.pyz")
-    (tmp_path / "console-script").mkdir()  # A folder of the same name must not hide a command.
+    (tmp_path / "not-executable").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr(site, "getsitepackages", list)  # So no ortboot.pth is installed.
 
     programs = []
+    monkeypatch.setattr(_cli.run, "_require_gpu", lambda program, flags: None)
     monkeypatch.setattr(_cli.run, "start", lambda program: programs.append(program) or 0)
     return programs
 
@@ -52,7 +61,7 @@ def run(words):
 
 
 @pytest.mark.parametrize(
-    "words", ["app.py", "no-suffix", "folder", "app.pyz", "other-python", "-- app.py"]
+    "words", ["app.py", "not-executable", "folder", "app.pyz", "./stale.py", "-- app.py"]
 )
 def test_script_is_run_by_this_python(started, capsys, words):
     assert run(words) == 0 and capsys.readouterr().err == ""
@@ -62,12 +71,28 @@ def test_script_is_run_by_this_python(started, capsys, words):
 
 
 @pytest.mark.parametrize(
-    "name, path", [("console-script", "bin/console-script"), ("./start.sh", "start.sh")]
+    "name, path",
+    [
+        ("console-script", "bin/console-script"),
+        ("./start.sh", "start.sh"),
+        ("./no-shebang", "no-shebang"),
+        ("./any-python", "any-python"),
+        ("served.py", "served.py"),
+    ],
 )
 def test_command_is_run_by_the_system(started, capsys, name, path):
     assert run(f"{name} argument") == 0 and capsys.readouterr().err == ""
     [program] = started
     assert os.path.samefile(program.path, path) and program.argv == [name, "argument"]
+
+
+def test_commands_of_other_environments_are_known(started):
+    own = ["app.py", "-m app", "console-script", "./start.sh", "./any-python", sys.executable]
+    others = ["other/bin/python", "other/bin/long-shebang", "served.py", "bin/python"]
+    for words in (*own, *others):
+        assert run(words) == 0
+    verdicts = [is_of_another_environment(program) for program in started]
+    assert verdicts == [False] * len(own) + [True] * len(others)
 
 
 @pytest.mark.parametrize("program", ["app.py", "-m app"])

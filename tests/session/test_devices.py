@@ -42,9 +42,9 @@ def test_forms(value, device):
     assert parse_device(value) == device
 
 
-@pytest.mark.parametrize("value", ["cpu", "cuda:", "cuda:1.5", "gpu", "b0b1", "0,1", "1" * 5000])
+@pytest.mark.parametrize("value", ["mps", "cuda:", "cuda:1.5", "gpu", "b0b1", "0,1", "1" * 5000])
 def test_what_names_no_gpu(value):
-    with pytest.raises(Failure, match=r"bad-option.*'cuda:1', a UUID or 'auto'"):
+    with pytest.raises(Failure, match=r"bad-option.*'cuda:1', a UUID, 'auto' or 'cpu'"):
         parse_device(value)
 
 
@@ -166,8 +166,9 @@ def test_commands(three):
         return onnxruntime.InferenceSession("model.onnx").get_provider_options()[CUDA]
 
     assert told(three.cli("run", "--device", SECOND, three.script(app)))["device_id"] == "1"
-    wrong = three.cli("doctor", "--device", "cpu")
-    assert wrong.returncode == 2 and "its UUID or auto" in wrong.stderr
+    for device, message in [("tpu", "its UUID or auto"), ("cpu", "only on a GPU")]:
+        wrong = three.cli("doctor", "--device", device)
+        assert wrong.returncode == 2 and message in wrong.stderr
 
 
 def test_name_that_fits_no_gpu_is_a_finding(three):

@@ -67,7 +67,7 @@ def test_values(name, value, expected):
     "name, values",
     [
         ("gpu_mem_limit", [-1, 0.5, True, None, "lots", "2XB", "", 2**64, float("inf"), "nan"]),
-        ("device_id", [-1, 1.5, True, None, "cuda:-1", "cpu", "GPU-", "", [0], 2**31]),
+        ("device_id", [-1, 1.5, True, None, "cuda:-1", "cpu:1", "GPU-", "", [0], 2**31]),
         ("use_tf32", [2, None, "maybe"]),
         ("cudnn_conv_algo_search", [3, "fastest", None]),
     ],

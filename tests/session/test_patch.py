@@ -147,6 +147,67 @@ def test_our_own_cpu_session_is_not_overridden(working):
     assert working.run(program) == [CPU]
 
 
+def test_create_session_follows_the_patch_where_its_caller_is_silent(working):
+    def program():
+        ortboot.patch(1, provider_options={"gpu_mem_limit": "1K", "trt_fp16_enable": True})
+        calls = [{}, {"device_id": 0}, {"provider_options": {"device_id": 0, "cuda_mem_limit": 5}}]
+        sessions = [ortboot.create_session("model.onnx", **call) for call in calls]
+        assert ortboot.create_session("model.onnx", "cpu").get_providers() == [CPU]
+        ortboot.unpatch()
+        sessions.append(ortboot.create_session("model.onnx"))
+        assert all(session.get_providers() == [CUDA, CPU] for session in sessions)
+        seen = [session.get_provider_options()[CUDA] for session in sessions]
+        return [[each["device_id"], each.get("gpu_mem_limit")] for each in seen]
+
+    assert working.run(program) == [["1", "1024"], ["0", "1024"], ["0", "5"], ["0", None]]
+
+
+def test_methods_of_a_subclass_are_not_called_before_its_constructor_ends(working):
+    def calls_made(case):
+        import onnxruntime
+
+        calls = []
+        public = [name for name in dir(onnxruntime.InferenceSession) if name[0] != "_"]
+
+        class Theirs(onnxruntime.InferenceSession):
+            def __getattr__(self, name):
+                calls.append(name)
+                raise AttributeError(name)
+
+        for name in public:
+            setattr(Theirs, name, lambda *_, name=name: calls.append(name))
+        device, providers = case
+        ortboot.patch(device, fallback="cpu")
+        session = Theirs("model.onnx", providers=providers)
+        return session._providers[0], calls
+
+    cases = [(0, [CUDA]), (0, [CPU]), (9, [CUDA])]
+    assert run_each(working, calls_made, cases) == [[CUDA, []], [CPU, []], [CPU, []]]
+
+
+def test_program_still_catches_orts_own_exceptions(working):
+    def program():
+        import onnxruntime
+
+        def classes():
+            for model in ("half.onnx", "absent.onnx", "empty.onnx", b"half a download"):
+                try:
+                    onnxruntime.InferenceSession(model)
+                except Exception as error:
+                    yield type(error)
+
+        plain = list(classes())
+        ortboot.patch()
+        return [
+            issubclass(ours, theirs) and issubclass(ours, ortboot.OrtbootError)
+            for ours, theirs in zip(classes(), plain)
+        ]
+
+    (working.home / "half.onnx").write_bytes(b"half a download")
+    (working.home / "empty.onnx").touch()
+    assert working.run(program) == [True] * 4
+
+
 def test_provider_options_override_a_librarys_and_leave_the_rest(working):
     theirs = {"cudnn_conv_algo_search": "EXHAUSTIVE", "cuda_mem_limit": 5, "use_tf32": "0"}
     ours = {"cudnn-conv-algo-search": "heuristic", "gpu_mem_limit": "1K", "device_id": "cuda:1"}

@@ -12,10 +12,10 @@ from support import native
 from support.inside import attempt, in_a_fork, mapped
 
 import ortboot
-from ortboot import _patch
 from ortboot._gpu import driver
 from ortboot._gpu import state as gpu_state
 from ortboot._libraries import load
+from ortboot._patch import wrappers
 from ortboot._session import state
 
 CUDA = "CUDAExecutionProvider"
@@ -26,7 +26,7 @@ MAPS_WITH_A_GPU = "7f00-7f01 rw-s 00000000 00:05 5  /dev/nvidiactl\n"
 def test_locks_that_another_thread_held(working):
     def hold_locks():
         session_locks = (state.gate._lock, state.options_lock, state.head_start_lock)
-        other_locks = (state.record_of(0).lock, load._lock, gpu_state.start_lock, _patch._lock)
+        other_locks = (state.record_of(0).lock, load._lock, gpu_state.start_lock, wrappers._lock)
         for lock in (*session_locks, *other_locks):
             lock.acquire()
 

@@ -60,6 +60,7 @@ int cuDeviceGetName(char *name, int size, int device) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     int arch = setting("FAKE_ARCH", 86);
+    if (device == 0) arch = setting("FAKE_ARCH_0", arch);
     *value = attribute == 75 ? arch / 10 : attribute == 76 ? arch % 10 : 0;
     if (attribute == 20) *value = setting("FAKE_COMPUTE_MODE", 0);
     return ready();

@@ -1,0 +1,113 @@
+"""Deciding whether a library's session belongs on the GPU, and what it should ask for there."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any, Collection, NamedTuple, Sequence
+
+from ortboot._data.providers import CPU, CUDA, NO_ACCELERATOR, OPTIONS, TENSORRT
+from ortboot._errors import Failure, log
+from ortboot._session import options, plugin
+from ortboot._session import request as requests
+from ortboot._session.request import GivenOptions, Items, SessionRequest
+
+if TYPE_CHECKING:
+    from ortboot._session.protocols import SessionOptions
+    from ortboot._session.settings import Settings
+
+
+class Call(NamedTuple):
+    """A library's request for a session, as ONNX Runtime got it."""
+
+    model: str | bytes
+    providers: Sequence[Any]
+    provider_options: object
+    sess_options: SessionOptions | None
+
+    @property
+    def names(self) -> list[str]:
+        """The providers' names, even of a malformed call, which may be none of our business."""
+        firsts = [e[0] if isinstance(e, (tuple, list)) and e else e for e in self.providers]
+        return [requests.full_name(str(name)) for name in firsts]
+
+
+def is_for_the_gpu(call: Call, settings: Settings) -> bool:
+    """Return whether ortboot takes charge of a call. Any other is left exactly as it is."""
+    if not call.names:
+        return not plugin.has_own_providers(call.sess_options)
+    before_the_cpu = _before_the_cpu(call.names)
+    if any(name in OPTIONS for name in before_the_cpu):
+        return True
+    if any(name not in NO_ACCELERATOR for name in before_the_cpu):
+        return False
+    if callable(settings.override_cpu):
+        return bool(settings.override_cpu(call.model if isinstance(call.model, str) else None))
+    return settings.override_cpu
+
+
+def request_for(
+    call: Call,
+    settings: Settings,
+    known_providers: Collection[str],
+    release: tuple[int, ...],
+    use_cuda: bool,
+) -> SessionRequest:
+    """Combine a library's providers and options with the settings, which count for more."""
+    given = requests.collect(call.providers or None, call.provider_options)
+    theirs = given.by_provider(tensorrt=TENSORRT in given.providers)
+    devices = requests.devices_in(theirs) if settings.device is None else [settings.device]
+
+    readable: dict[str, Items] = {}
+    unreadable: dict[str, dict[str, str]] = {}
+    for name in _providers_to_ask_for(list(theirs), known_providers):
+        merged = [*settings.options.get(name, {}).items(), *theirs.get(name, ())]
+        readable[name], unreadable[name] = _split_options(name, merged, release)
+
+    device = devices[0] if devices else None
+    request = requests.build(GivenOptions(readable, []), device, False, release, use_cuda=use_cuda)
+    providers = {
+        name: {**unreadable.get(name, {}), **values} for name, values in request.providers.items()
+    }
+    request = request._replace(providers=providers, keep_memory=settings.keep_memory)
+    request = request._replace(model=call.model, sess_options=call.sess_options)
+    return request.with_defaults(release).with_search_paths(settings.search_paths)
+
+
+def _before_the_cpu(names: list[str]) -> list[str]:
+    """Return the providers that are listed before the CPU, as any later one gets no node."""
+    return list(itertools.takewhile(lambda name: name != CPU, names))
+
+
+def _providers_to_ask_for(names: list[str], known: Collection[str]) -> list[str]:
+    """Add CUDA to a library's providers, and leave out those that this release does not know."""
+    if not any(name in OPTIONS for name in _before_the_cpu(names)):
+        names = [CUDA, *names]
+    for name in names:
+        if name not in known and name not in OPTIONS:
+            log(f"{name} is left out: this ONNX Runtime has no such provider")
+    # TensorRT always has CUDA behind it. `requests.build` puts that in its place.
+    return [name for name in dict.fromkeys([*names, CUDA]) if name in known or name in OPTIONS]
+
+
+def _split_options(
+    provider: str, items: Items, release: tuple[int, ...]
+) -> tuple[Items, dict[str, str]]:
+    """Separate the options that ortboot can read from those that ONNX Runtime has to judge.
+
+    Of an option that is given twice, the first value counts.
+    """
+    first: dict[str, tuple[object, object]] = {}
+    for key, value in items:
+        first.setdefault(options.current_name(key), (key, value))
+    if provider not in OPTIONS:
+        return list(first.values()), {}
+    first.pop("device_id", None)
+
+    readable, unreadable = [], {}
+    for key, value in first.values():
+        try:
+            options.normalise(provider, [(key, value)], release)
+            readable.append((key, value))
+        except Failure:
+            unreadable[str(key)] = str(value)
+    return readable, unreadable

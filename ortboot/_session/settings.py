@@ -1,0 +1,64 @@
+"""What `patch` or `ortboot run` has set for all the sessions of this process."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Callable, Mapping, NamedTuple, Sequence
+
+from ortboot._data.providers import CUDA
+from ortboot._libraries.plan import LibraryRequest
+
+if TYPE_CHECKING:
+    from ortboot._gpu.devices import DeviceChoice
+    from ortboot._types import Fallback
+
+
+class Settings(NamedTuple):
+    """The checked arguments of `patch`, or the flags of `ortboot run`.
+
+    They override what another library asks for, and fill in what a call of `create_session` omits.
+    """
+
+    device: DeviceChoice | None = None
+    # Each provider's options are under their current names. The device is not among them.
+    options: Mapping[str, Mapping[str, object]] = {}
+    override_cpu: bool | Callable[[str | None], object] = False
+    fallback: Fallback | None = None
+    search_paths: Sequence[str] = ()
+    keep_memory: bool = False
+    verbose: bool = False
+
+    @property
+    def libraries(self) -> LibraryRequest:
+        """The libraries that sessions on CUDA need."""
+        uses_cudnn = self.options.get(CUDA, {}).get("enable_cudnn") != "0"
+        return LibraryRequest(tuple(self.search_paths), cudnn=uses_cudnn)
+
+    def over(self, outer: Settings | None) -> Settings:
+        """Return these settings, with the outer ones wherever these say nothing."""
+        if outer is None:
+            return self
+        options = {
+            name: {**outer.options.get(name, {}), **self.options.get(name, {})}
+            for name in {**outer.options, **self.options}
+        }
+        return Settings(
+            device=outer.device if self.device is None else self.device,
+            options=options,
+            override_cpu=self.override_cpu or outer.override_cpu,
+            fallback=self.fallback or outer.fallback,
+            search_paths=(*self.search_paths, *outer.search_paths),
+            keep_memory=self.keep_memory or outer.keep_memory,
+            verbose=self.verbose or outer.verbose,
+        )
+
+
+NO_SETTINGS = Settings()
+
+# A forked child keeps both of these.
+current: Settings | None = None  # This is None in a process that is not patched.
+of_run: Settings | None = None  # These are the flags of the `ortboot run` that this is under.
+
+
+def in_force() -> Settings:
+    """Return the current settings, which say nothing in a process that is not patched."""
+    return current or NO_SETTINGS
