@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     strictness = parser.add_mutually_exclusive_group()
     strictness.add_argument("--fallback", choices=["cpu"], help="succeed if at least the CPU works")
     strictness.add_argument(
-        "--strict", action="store_true", help="fail if a costly node of the model is on the CPU"
+        "--strict",
+        action="store_true",
+        help="fail if a costly node of the model is on the CPU, or none is on the GPU",
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="show where it looked")
     parser.set_defaults(command=main, usage_error=parser.error)
@@ -45,7 +47,8 @@ def main(arguments: argparse.Namespace) -> int:
         common.print_json(report.to_dict())
     else:
         print(text.render(report, arguments.verbose, _supports_colour(sys.stdout)), flush=True)
-    if arguments.strict and report.costly_operators:
+    has_gpu_nodes = report.placement is not None and bool(report.placement.gpu)
+    if arguments.strict and (report.costly_operators or not has_gpu_nodes):
         return common.FAILURE
     return common.SUCCESS if report.ok or findings.works_on_the_cpu else common.FAILURE
 

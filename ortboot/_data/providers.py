@@ -172,6 +172,8 @@ CONTROL_FLOW_OPERATORS = frozenset(
 )
 # The size of these operators' outputs depends on the values of their inputs.
 FILTERING_OPERATORS = frozenset(("NonZero", "NonMaxSuppression", "Compress", "Unique"))
+# ONNX Runtime puts these between the nodes on the GPU and those on the CPU.
+COPY_TO_CPU, COPY_TO_GPU = "MemcpyToHost", "MemcpyFromHost"
 # These read only a tensor's size.
 SHAPE_OPERATORS = frozenset(("Shape", "Size"))
 # These make a large tensor out of a few numbers, and so end a stretch of shape arithmetic.

@@ -6,12 +6,14 @@ import dataclasses
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple, Sequence
 
-from ortboot._data.providers import DYNAMIC_QUANTISATION_OPERATORS
+from ortboot._data.providers import CPU, DYNAMIC_QUANTISATION_OPERATORS
 from ortboot._data.releases import FIRST_TO_KEEP_PLANS, FIRST_WITH_CUDNN_PLANS, PLANS_KEPT
 from ortboot._doctor import placement
 from ortboot._doctor.placement import UNNAMED_OPERATOR, LoadedModel, Node
 from ortboot._doctor.report import Cause, CpuOperator, Placement
 from ortboot._errors import log
+from ortboot._session import ort_format
+from ortboot._session.model import is_ort_format
 from ortboot._system.host import version_numbers
 from ortboot._system.ort_install import release_of
 from ortboot._system.signals import defer_signals
@@ -91,7 +93,7 @@ def explain(ort: Ort, request: SessionRequest, loaded: LoadedModel) -> Explanati
         return Explanation((), notes)
 
     nodes = group_by_reason(loaded, placement.load(ort, request, fuse=False))
-    reasons = _explain_missing_kernels(ort, int(request.device), graph, nodes.without_kernel)
+    reasons = _explain_missing_kernels(ort, request, graph, nodes.without_kernel)
     reasons += [(node.operator, ATTRIBUTES) for node in nodes.refused]
     reasons += [(node.operator, UNEXPLAINED) for node in nodes.unexplained]
     reasons += [(node.operator, SHAPE_ARITHMETIC) for node in nodes.shape_arithmetic]
@@ -102,6 +104,9 @@ def explain(ort: Ort, request: SessionRequest, loaded: LoadedModel) -> Explanati
         for (operator, reason), count in Counter(reasons).most_common()
     ]
     operators.sort(key=lambda operator: not operator.costly)
+    on_gpu = {node.operator for provider, node in loaded.placed_nodes if provider != CPU}
+    if any(each.costly for each in operators) and ort_format.lacks_copies(request.model, on_gpu):
+        notes += (ort_format.MAY_CRASH,)
     return Explanation(tuple(operators), notes)
 
 
@@ -160,7 +165,7 @@ def _read_graph(model: str | bytes) -> Graph | None:
 
 
 def _explain_missing_kernels(
-    ort: Ort, device_id: int, graph: Graph | None, nodes: list[Node]
+    ort: Ort, request: SessionRequest, graph: Graph | None, nodes: list[Node]
 ) -> list[tuple[str, CpuOperator]]:
     """Return the operator and the reason of each node for which CUDA has no kernel."""
     explained = []
@@ -169,9 +174,10 @@ def _explain_missing_kernels(
         if operator in DYNAMIC_QUANTISATION_OPERATORS:
             reasons = [QUANTISATION] * len(names)
         elif graph is None:
-            reasons = [UNKNOWN if _has_onnx() else NEEDS_ONNX] * len(names)
+            onnx_would_help = not _has_onnx() and not is_ort_format(request.model)
+            reasons = [NEEDS_ONNX if onnx_would_help else UNKNOWN] * len(names)
         else:
-            reasons = _reasons_by_trial(ort, device_id, graph, operator, names)
+            reasons = _reasons_by_trial(ort, int(request.device), graph, operator, names)
         explained += [(operator, reason) for reason in reasons]
     return explained
 

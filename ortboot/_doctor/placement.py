@@ -12,7 +12,7 @@ from collections import Counter
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Iterable, Iterator, NamedTuple
 
-from ortboot._data.providers import CONVOLUTIONS, CPU
+from ortboot._data.providers import CONVOLUTIONS, COPY_TO_CPU, COPY_TO_GPU, CPU
 from ortboot._data.releases import FIRST_TO_LOG_PLACEMENT_BY_SESSION
 from ortboot._doctor.report import Copies, Placement
 from ortboot._session import construct, slow_model
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 VERBOSE, WARNING = 0, 2  # These are severities of ONNX Runtime's log.
 STDERR = 2
-COPY_TO_CPU, COPY_TO_GPU = "MemcpyToHost", "MemcpyFromHost"
 # This stands for the operator where ONNX Runtime gives only the number of nodes.
 UNNAMED_OPERATOR = "(all)"
 UNNAMED_DIMENSION = "?"
@@ -134,11 +133,12 @@ def load(ort: Ort, request: SessionRequest, *, fuse: bool = True) -> LoadedModel
     placed = log.placed_nodes()
     are_unnamed = all(node.operator == UNNAMED_OPERATOR for _, node in placed)
     if are_unnamed and slow_model.has_record(session):
-        placed = [
+        recorded = [
             (part.ep_name, Node(node.op_type, node.name))
             for part in session.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         ]
+        placed = recorded or placed  # The record of an .ort model is empty.
     return LoadedModel(placed, log, inputs_of(session))
 
 

@@ -114,6 +114,8 @@ def _verdict(report: Report, colour: bool) -> str:
     """Return the last line, which says whether the GPU works."""
     if report.ok and report.costly_operators:
         return f"ONNX Runtime works on GPU {report.device_id}. Costly nodes are on the CPU."
+    if report.ok and report.placement and not report.placement.gpu:
+        return f"ONNX Runtime works on GPU {report.device_id}. It shows no node of the model there."
     if report.ok:
         return paint(f"ONNX Runtime works on GPU {report.device_id}.", GREEN, colour)
     if report.smoke == "gpu":

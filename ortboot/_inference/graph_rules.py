@@ -57,7 +57,7 @@ def why_no_graph_of_run(facts: ModelFacts) -> str:
     if reason:
         return reason
     if not facts.operators:
-        return "ONNX Runtime lists none of its nodes (it does from 1.24)"
+        return "ONNX Runtime lists none of its nodes (it does for ONNX models from 1.24)"
     if facts.cpu_inputs:
         return f"its input {facts.cpu_inputs[0]!r} is read on the CPU"
     if facts.cpu_outputs:

@@ -23,6 +23,8 @@ OTHER_FORMATS = {
     b"\x1f\x8b": "is compressed with gzip",
 }
 HEADER_BYTES = 64
+# A flatbuffer names its format in its second four bytes.
+ORT_IDENTIFIER = b"ORTM"
 
 MAX_MODEL_BYTES = 2**31 - 1  # https://protobuf.dev/programming-guides/proto-limits/
 
@@ -89,6 +91,15 @@ def source_of(session: Session) -> str | bytes:
 def describe(model: str | bytes) -> str:
     """Return the words with which a sentence about the model starts."""
     return f"The model {model!r}" if isinstance(model, str) else "The model"
+
+
+def is_ort_format(model: str | bytes) -> bool:
+    """Return whether a model is in ONNX Runtime's own format, and can still be read."""
+    try:
+        header, _size = _header_and_size(model)
+    except (OSError, ValueError):
+        return False
+    return header[4:8] == ORT_IDENTIFIER
 
 
 def file_problem(model: str | bytes) -> Problem | None:

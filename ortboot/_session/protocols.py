@@ -15,6 +15,7 @@ class SessionOptions(Protocol):
     graph_optimization_level: object
     intra_op_num_threads: int
     log_severity_level: int
+    optimized_model_filepath: str
     profile_file_prefix: str
     use_per_session_threads: bool
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
 if TYPE_CHECKING:
-    import weakref
-
     from ortboot._errors import Problem
     from ortboot._gpu.target import Target
     from ortboot._libraries.plan import LibraryRequest
@@ -102,6 +101,8 @@ class SessionGate:
 # A forked child keeps what other processes have found: this flag, and a part of each record.
 child_has_crashed = False
 _records: dict[tuple[int, str | None], GpuRecord] = {}
+# For each native session of an .ort model, this has the provider and the operator of each node.
+placements: weakref.WeakKeyDictionary[object, list[tuple[str, str]]] = weakref.WeakKeyDictionary()
 
 # A forked child gets these afresh, as it has none of the threads and no context on any GPU.
 gate = SessionGate()

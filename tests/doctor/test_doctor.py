@@ -192,6 +192,12 @@ def test_model_that_loads_nowhere_is_reported_once_even_on_an_ascii_console(work
     assert "\\u043c" in done.stdout and not done.stderr
 
 
+def test_strict_fails_if_no_node_is_seen_on_the_gpu(working):
+    models.save(models.build([], {"x": (4,)}, {"x": (4,)}), working)
+    done = doctor_without_children(working, "model.onnx", "--strict")
+    assert done.returncode == 1 and "It shows no node of the model there." in done.stdout
+
+
 @pytest.mark.parametrize("fault", ["dropped provider", "missing libraries"])
 def test_doctor_does_not_send_the_user_to_the_doctor(working, fault):
     def program():

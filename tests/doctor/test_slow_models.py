@@ -7,11 +7,13 @@ examines all the models, and the tests read its reports.
 import functools
 import os
 import sys
+from pathlib import Path
 
 import numpy
 import pytest
 from onnx import TensorProto, helper
 from support import models, stub_cuda
+from support.running import save_as_ort
 
 import ortboot
 from ortboot._data.releases import PLANS_KEPT
@@ -120,6 +122,9 @@ def diagnose_all(names):
     """Return the JSON and the text for each model with onnx, and then for some without it."""
     sys.modules["uwsgi"] = sys  # Under uWSGI, the doctor starts no child.
     reports = {name: ortboot.diagnose(f"{name}.onnx") for name in names}
+    for name in ("only det", "det", "shape arithmetic", "fixed width"):
+        reports[f"{name}.ort"] = ortboot.diagnose(save_as_ort(f"{name}.onnx"))
+    reports["bytes of .ort"] = ortboot.diagnose(Path("only det.ort").read_bytes())
     sys.modules["onnx"] = None
     for name in {"pooling at 22", "free width"} & set(names):
         reports[f"{name}, without onnx"] = ortboot.diagnose(f"{name}.onnx")
@@ -193,6 +198,18 @@ def test_no_kernel_at_all(reports):
 
 def test_model_that_is_all_on_the_cpu(reports):
     assert causes(reports["only det"]) == {("Det", 1, "no-kernel", True)}
+
+
+def test_nodes_of_an_ort_file_are_counted(reports):
+    for name in ("only det.ort", "bytes of .ort"):
+        assert reports[name]["placement"]["cpu"] == {"(all)": 1}
+        assert causes(reports[name]) == {("Det", 1, "unknown", True)}
+    assert sum(reports["fixed width.ort"]["placement"]["gpu"].values()) == 3
+    assert causes(reports["shape arithmetic.ort"]) == causes(reports["shape arithmetic"])
+
+
+def test_ort_file_that_lacks_copies_may_crash(reports):
+    assert [name for name in reports if "may crash" in reports[name]["text"]] == ["det.ort"]
 
 
 def test_data_type_among_nodes_with_no_names(reports):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from support import models
-from support.running import watch
+from support.running import save_as_ort, watch
 
 import ortboot
 
@@ -108,6 +108,21 @@ def test_opset_22(gpu):
     assert (costly["operator"], costly["cause"], costly["newest_opset"]) == ("MaxPool", "opset", 21)
     assert gpu.cli("doctor", "--strict", "model.onnx").returncode == 1
     assert gpu.cli("doctor", "--strict", models.save(models.pooling(opset=21), gpu)).returncode == 0
+
+
+def test_ort_format(gpu):
+    def program():
+        _, warned = watch()
+        for path in ("slow.onnx", "model.onnx"):
+            ortboot.create_session(save_as_ort(path))
+        return warned
+
+    models.save(models.pooling(opset=22), gpu, "slow.onnx")
+    models.save(models.pooling(opset=21), gpu)
+    [warning] = gpu.run(program)
+    assert "'slow.ort' has heavy nodes on the CPU (MaxPool 1)" in warning
+    assert gpu.cli("doctor", "--strict", "slow.ort").returncode == 1
+    assert gpu.cli("doctor", "--strict", "model.ort").returncode == 0
 
 
 def test_quantised_encoder(gpu, exported):

@@ -17,6 +17,7 @@ from support.running import (
     gives_back,
     graph_session,
     old_recipe,
+    save_as_ort,
     watch,
 )
 
@@ -136,6 +137,18 @@ def test_nothing_is_captured_while_a_session_is_being_created(copying):
 def test_random_model_gets_no_graph(copying):
     models.save(models.one_node("Multinomial", {"x": ("FLOAT", (2, 3))}), copying)
     assert "Multinomial would draw the same numbers" in copying.run(results_and_warnings)[1][-1]
+
+
+def test_random_model_in_ort_format_gets_no_graph_of_a_binding(copying):
+    def program():
+        _, warned = watch()
+        run = old_recipe(graph_session(save_as_ort("model.onnx")))
+        run({"x": numpy.ones((1, 1), "float32")})
+        return warned, calls_of("launch")
+
+    models.save(models.one_node("Multinomial", {"x": ("FLOAT", (1, 1))}), copying)
+    warned, launches = copying.run(program)
+    assert "Multinomial would draw the same numbers" in warned[-1] and not launches
 
 
 def test_input_that_the_cpu_reads_gets_no_graph(copying):

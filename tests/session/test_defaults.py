@@ -1,12 +1,15 @@
 """What a session gets unasked, and what it says, from released CUDA providers."""
 
 import sys
+import tempfile
 import warnings
+from pathlib import Path
 
 import pytest
 from onnx import helper
 from support import models
 from support.inside import attempt
+from support.running import save_as_ort
 
 import ortboot
 
@@ -115,6 +118,29 @@ def test_light_nodes_are_warned_of_only_if_they_are_all(provider):
     every, some = provider.run(lambda: [warnings_of(created, "all.onnx"), warnings_of(created)])
     [(_, _, message)] = every
     assert "every node on the CPU" in message and some == []
+
+
+@newest
+def test_ort_format_is_warned_of_as_onnx_is(provider):
+    def program():
+        paths = [save_as_ort(f"{name}.onnx") for name in ("det", "pool", "model")]
+        paths.append(save_as_ort("copies.onnx", [CUDA, CPU]))
+        ortboot.patch()
+        found = [warnings_of(created, path) for path in paths]
+        found.append(warnings_of(constructed, Path("pool.ort").read_bytes()))
+        tempfile.tempdir = "absent"
+        found.append(warnings_of(created, "pool.ort"))
+        return [" ".join(message for _, _, message in each) for each in found]
+
+    models.save(models.one_node("Det", {"x": ("FLOAT", (4, 4))}), provider, "det.onnx")
+    models.save(models.with_shape_arithmetic(), provider)
+    for name in ("pool.onnx", "copies.onnx"):
+        models.save(models.pooling(opset=22), provider, name)
+    det, pool, harmless, with_copies, from_bytes, without_a_folder = provider.run(program)
+    assert "'det.ort' has every node on the CPU" in det and "crash" not in det
+    assert all("(MaxPool 1)" in each and "may crash" in each for each in (pool, from_bytes))
+    assert "(MaxPool 1)" in with_copies and "crash" not in with_copies
+    assert harmless == without_a_folder == ""
 
 
 @newest

@@ -90,3 +90,15 @@ def old_recipe(session):
         return binding.copy_outputs_to_cpu()
 
     return run
+
+
+def save_as_ort(path, providers=("CPUExecutionProvider",)):
+    """Convert a model's file to ONNX Runtime's own format, and return the new file's name."""
+    ortboot.preload()
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = path.replace(".onnx", ".ort")
+    onnxruntime.InferenceSession(path, options, list(providers))
+    return options.optimized_model_filepath
