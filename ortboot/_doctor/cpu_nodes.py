@@ -251,7 +251,7 @@ def _notes_on_shapes(
         newer = "{}.{}".format(*FIRST_TO_KEEP_PLANS)
         remedy = f"Pad the inputs to one shape, or with {newer} to {PLANS_KEPT}"
     else:
-        behaviour = "searches for each one's algorithm at every new shape, and keeps them all"
+        behaviour = "chooses each one's algorithm at every new shape, and keeps them all"
         remedy = "Pad the inputs to a few shapes"
     return (
         f"{subject} have free dimensions, from {' and '.join(free_inputs)}.",

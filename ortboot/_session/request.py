@@ -14,7 +14,6 @@ from ortboot._data.providers import (
     STREAM_OPTION,
     TENSORRT,
 )
-from ortboot._data.releases import FIRST_WITH_CUDNN_PLANS
 from ortboot._errors import bad_option
 from ortboot._gpu.devices import DeviceChoice
 from ortboot._libraries.plan import LibraryRequest
@@ -101,7 +100,8 @@ class SessionRequest(NamedTuple):
     def with_defaults(self, release: tuple[int, ...]) -> SessionRequest:
         """Return the request with ortboot's defaults wherever the caller has not chosen."""
         providers = dict(self.providers)
-        if default_conv_search(release) == "HEURISTIC":
+        # ONNX Runtime's default, the exhaustive search, is slow and can kill a threaded process.
+        if (release or NEWEST_KNOWN_RELEASE) >= (1, OPTIONS[CUDA][CONV_SEARCH_OPTION].since):
             providers[CUDA] = {CONV_SEARCH_OPTION: "HEURISTIC", **providers[CUDA]}
         # ONNX Runtime adds the CPU anyway, but then it warns even of the shape arithmetic that it
         # puts there itself.
@@ -123,16 +123,6 @@ class GivenOptions(NamedTuple):
             for_tensorrt = tensorrt and options.current_name(key).startswith("trt_")
             items.setdefault(TENSORRT if for_tensorrt else CUDA, []).append((key, value))
         return items
-
-
-def default_conv_search(release: tuple[int, ...]) -> str:
-    """Return the convolution search that a session gets unless its caller chooses one.
-
-    In the releases that ask cuDNN for plans, the exhaustive search finds none faster and takes
-    several times as long. It also captures a stream, which can kill a threaded process.
-    """
-    has_plans = (release or NEWEST_KNOWN_RELEASE) >= FIRST_WITH_CUDNN_PLANS
-    return "HEURISTIC" if has_plans else "EXHAUSTIVE"
 
 
 def collect(providers: object, provider_options: object) -> GivenOptions:

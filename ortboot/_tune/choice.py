@@ -11,7 +11,6 @@ from ortboot._doctor.placement import has_gpu_convolutions
 from ortboot._doctor.report import Placement
 from ortboot._errors import OrtbootError
 from ortboot._session import options
-from ortboot._session.request import default_conv_search
 
 # This names the time by which the candidates are compared.
 Measure = Literal["steady", "new_shape"]
@@ -44,12 +43,9 @@ class Candidate(NamedTuple):
 
 ON_CPU = Candidate("CPU", None)
 PLAIN_GPU = Candidate("GPU", {})
-CONV_SEARCHES = {
-    "HEURISTIC": Candidate("GPU, heuristic search", {CONV_SEARCH_OPTION: "HEURISTIC"}),
-    "EXHAUSTIVE": Candidate("GPU, exhaustive search", {CONV_SEARCH_OPTION: "EXHAUSTIVE"}),
-    # Despite its name, this one takes cuDNN's fallback kernels.
-    "DEFAULT": Candidate("GPU, no search", {CONV_SEARCH_OPTION: "DEFAULT"}),
-}
+WITH_EXHAUSTIVE_SEARCH = Candidate("GPU, exhaustive search", {CONV_SEARCH_OPTION: "EXHAUSTIVE"})
+# Despite its name, this value takes cuDNN's fallback kernels.
+WITHOUT_SEARCH = Candidate("GPU, no search", {CONV_SEARCH_OPTION: "DEFAULT"})
 WITH_NHWC = Candidate("GPU, NHWC", {NHWC_OPTION: True})
 WITH_GRAPH = Candidate("GPU, CUDA graph", {GRAPH_OPTION: True})
 WITH_GRAPH_AND_NHWC = Candidate("GPU, CUDA graph, NHWC", {GRAPH_OPTION: True, NHWC_OPTION: True})
@@ -124,9 +120,7 @@ def candidates_for(placement: Placement, release: tuple[int, ...]) -> list[Candi
 
     candidates = [ON_CPU, PLAIN_GPU]
     if may_have_convolutions:
-        default = default_conv_search(release)
-        candidates += [each for search, each in CONV_SEARCHES.items() if search != default]
-        candidates.append(WITH_NHWC)
+        candidates += [WITH_EXHAUSTIVE_SEARCH, WITHOUT_SEARCH, WITH_NHWC]
     if can_use_graph:
         candidates.append(WITH_GRAPH)
     if can_use_graph and may_have_convolutions:

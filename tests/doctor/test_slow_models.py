@@ -278,8 +278,7 @@ def test_note_on_changing_shapes_without_onnx(reports, opening):
 
 def keeps_plans_of(count):
     """Return whether a session runs that many shapes again without asking cuDNN for a plan."""
-    options = {"cudnn_conv_algo_search": "heuristic"}
-    session = ortboot.create_session("model.onnx", provider_options=options)
+    session = ortboot.create_session("model.onnx")
     feeds = [{"x": numpy.ones((1, 32, 64, 2 * n + 2), "float32")} for n in range(count)]
     for feed in feeds:
         session.run(None, feed)

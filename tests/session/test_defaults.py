@@ -47,7 +47,7 @@ def warnings_of(function, *arguments, **keywords):
     return [[each.category.__name__, each.filename, str(each.message)] for each in caught]
 
 
-def test_search_is_heuristic_from_1_20_unless_the_caller_chose(provider, release):
+def test_search_is_heuristic_unless_the_caller_chose(provider):
     def program():
         ortboot.patch()
         choices = [{}, {"cudnn_conv_algo_search": "exhaustive"}, {"CUDNN_CONV_ALGO_SEARCH": 2}]
@@ -58,8 +58,7 @@ def test_search_is_heuristic_from_1_20_unless_the_caller_chose(provider, release
         return searches, [ortboot.provider_options(), ortboot.providers()]
 
     searches, helpers = provider.run(program)
-    default = "EXHAUSTIVE" if release == "1.15.1" else "HEURISTIC"
-    assert searches == [[default, "EXHAUSTIVE", "DEFAULT"]] * 3
+    assert searches == [["HEURISTIC", "EXHAUSTIVE", "DEFAULT"]] * 3
     assert helpers == [{"device_id": "0"}, [CUDA, CPU]]
 
 

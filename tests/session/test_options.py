@@ -120,6 +120,14 @@ def test_report_4_arguments_suit_every_release(minor):
     assert len(options) == (3 if minor == 6 else 5)
 
 
+@pytest.mark.parametrize(
+    "release, search", [((1, 6), None), ((1, 7), "HEURISTIC"), ((), "HEURISTIC")]
+)
+def test_search_is_heuristic_wherever_the_option_exists(release, search):
+    plain = request.build(request.collect(None, None), 0, tensorrt=False, release=release)
+    assert plain.with_defaults(release).providers[CUDA].get("cudnn_conv_algo_search") == search
+
+
 @pytest.mark.parametrize("minor, name", [(14, "tunable_op_enabled"), (15, "tunable_op_enable")])
 def test_rename_works_both_ways(minor, name):
     for given in ("tunable_op_enable", "tunable_op_enabled"):
