@@ -17,6 +17,7 @@ CALL_REQUIRES_NEWER_DRIVER = 36
 DEVICE_UNAVAILABLE = 46
 NO_DEVICE = 100
 INVALID_DEVICE = 101
+DEVICE_NOT_LICENSED = 102
 INVALID_CONTEXT = 201
 NO_BINARY_FOR_GPU = 209
 ECC_UNCORRECTABLE = 214
@@ -24,6 +25,7 @@ INVALID_PTX = 218
 JIT_COMPILER_NOT_FOUND = 221
 UNSUPPORTED_PTX_VERSION = 222
 JIT_COMPILATION_DISABLED = 223
+CONTAINED = 226
 OPERATING_SYSTEM = 304
 NOT_FOUND = 500
 CONTEXT_IS_DESTROYED = 709
@@ -31,10 +33,16 @@ SYSTEM_NOT_READY = 802
 SYSTEM_DRIVER_MISMATCH = 803
 COMPAT_NOT_SUPPORTED_ON_DEVICE = 804
 MPS_CONNECTION_FAILED = 805
+MPS_RPC_FAILURE = 806
+MPS_SERVER_NOT_READY = 807
+MPS_MAX_CLIENTS_REACHED = 808
+MPS_MAX_CONNECTIONS_REACHED = 809
+MPS_CLIENT_TERMINATED = 810
+EXTERNAL_DEVICE = 911
 UNKNOWN = 999
 # These mean that a kernel has failed, as by an illegal address, a time-out or an assertion.
 # Every later call in the process returns the same number.
-KERNEL_FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
+KERNEL_FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719, 721)
 
 # After a kernel's launch, ONNX Runtime gives the name in place of the number.
 NAMES = {
@@ -53,14 +61,31 @@ FORKED = Problem(
         "multiprocessing's 'spawn' method.",
     ),
 )
+RESTART = "Only a restart of the process cures that."
 CONTEXT_LOST = Problem(
     "context-lost",
     "An earlier fault on the GPU has left this process unable to use it.",
-    (
-        "Only a restart of the process cures that.",
-        "CUDA_LAUNCH_BLOCKING=1 makes the next such fault raise in the call that causes it.",
-    ),
+    (RESTART, "CUDA_LAUNCH_BLOCKING=1 makes the next such fault raise in the call that causes it."),
 )
+# After each of these statuses, the process can no longer use CUDA.
+LOST_CONTEXTS = {
+    **dict.fromkeys(KERNEL_FAULTS, CONTEXT_LOST),
+    CONTAINED: Problem(
+        "context-lost",
+        "The GPU has contained a fault of its hardware, or a bad access to another GPU's memory.",
+        (RESTART, "If it comes back, see what `dmesg` says of the GPU."),
+    ),
+    MPS_CLIENT_TERMINATED: Problem(
+        "context-lost",
+        "The server of the Multi-Process Service has cut this process off from the GPU.",
+        (RESTART,),
+    ),
+    EXTERNAL_DEVICE: Problem(
+        "context-lost",
+        "Another device, which shares data with the GPU, has reported an error to CUDA.",
+        (RESTART,),
+    ),
+}
 PTX_TOO_NEW = Problem(
     "driver-too-old",
     "The NVIDIA driver cannot compile the PTX that stands in for machine code for this GPU.",
@@ -70,7 +95,7 @@ PTX_TOO_NEW = Problem(
 
 # The problem to report for each status.
 PROBLEMS = {
-    **dict.fromkeys(KERNEL_FAULTS, CONTEXT_LOST),
+    **LOST_CONTEXTS,
     OUT_OF_MEMORY: Problem(
         "out-of-memory",
         "The GPU has too little free memory.",
@@ -107,6 +132,11 @@ PROBLEMS = {
         "bad-device-id",
         "CUDA has no GPU of that number.",
         ("Count from 0 among those that CUDA_VISIBLE_DEVICES lists.",),
+    ),
+    DEVICE_NOT_LICENSED: Problem(
+        "driver-broken",
+        "This virtual GPU has no licence.",
+        ("Have it get one from NVIDIA's licence service. `nvidia-smi -q` shows whether it has.",),
     ),
     NO_BINARY_FOR_GPU: Problem(
         "gpu-unsupported",
@@ -151,6 +181,30 @@ PROBLEMS = {
         "driver-broken",
         "CUDA cannot reach the server of the Multi-Process Service.",
         ("Start nvidia-cuda-mps-control, or correct CUDA_MPS_PIPE_DIRECTORY.",),
+        transient=True,
+    ),
+    MPS_RPC_FAILURE: Problem(
+        "driver-broken",
+        "A call to the server of the Multi-Process Service has failed.",
+        ("Read that server's log, and restart nvidia-cuda-mps-control if it has died.",),
+        transient=True,
+    ),
+    MPS_SERVER_NOT_READY: Problem(
+        "driver-broken",
+        "The server of the Multi-Process Service is not ready, as after a client's fault.",
+        ("Try again once it has recovered, or restart nvidia-cuda-mps-control.",),
+        transient=True,
+    ),
+    MPS_MAX_CLIENTS_REACHED: Problem(
+        "driver-broken",
+        "The Multi-Process Service has no room on the GPU for another client.",
+        ("End one of the processes that share the GPU, or choose another GPU.",),
+        transient=True,
+    ),
+    MPS_MAX_CONNECTIONS_REACHED: Problem(
+        "driver-broken",
+        "The Multi-Process Service has used up its connections to the GPU.",
+        ("End one of the processes that share the GPU, or lower CUDA_DEVICE_MAX_CONNECTIONS.",),
         transient=True,
     ),
 }

@@ -31,7 +31,8 @@ def problems(device_id: int) -> list[Problem]:
     if status in HEALTHY_STATUSES:
         return []
     evidence = f"GPU {device_id}: CUDA failure {status} {driver.status_name(status)}".rstrip()
-    return [statuses.CONTEXT_LOST.with_evidence(evidence)._replace(driver_status=status)]
+    problem = statuses.LOST_CONTEXTS.get(status, statuses.CONTEXT_LOST)
+    return [problem.with_evidence(evidence)._replace(driver_status=status)]
 
 
 def _has_a_context(device_id: int) -> bool:

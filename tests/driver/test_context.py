@@ -47,6 +47,16 @@ def test_everything_notices_and_fallback_still_works(working, create):
         assert "Only a restart" in problem["text"] and "CUDA failure 710" in problem["text"]
 
 
+def test_lost_context_is_not_always_blamed_on_a_kernel(working):
+    def program():
+        our_session()
+        os.environ["FAKE_FAULT"] = "810"
+        return attempt(our_session)
+
+    problem = working.run(program)
+    assert problem["code"] == "context-lost" and "Multi-Process Service" in problem["text"]
+
+
 def test_context_that_the_program_has_reset_is_no_fault(working):
     def program():
         our_session()

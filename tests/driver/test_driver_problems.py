@@ -5,6 +5,7 @@ import pytest
 from ortboot._data import statuses
 from ortboot._errors import SetVariable
 from ortboot._gpu import causes as driver_problems
+from ortboot._session import failures
 from ortboot._system.host import Host
 
 DEVICE = "sys/bus/pci/devices/0000:01:00.0"
@@ -68,6 +69,27 @@ def test_variable_is_blamed_only_if_it_names_no_gpu(tmp_path, visible, is_blamed
     files = TWO_WORKING_GPUS
     problem = problem_of(tmp_path, statuses.NO_DEVICE, files, CUDA_VISIBLE_DEVICES=visible)
     assert problem.steps == ((UNSET,) if is_blamed else ())
+
+
+@pytest.mark.parametrize(
+    "status, code, words, is_transient",
+    [
+        (102, "driver-broken", "no licence", False),
+        (226, "context-lost", "contained", False),
+        (721, "context-lost", "earlier fault", False),
+        (806, "driver-broken", "call to the server", True),
+        (807, "driver-broken", "not ready", True),
+        (808, "driver-broken", "another client", True),
+        (809, "driver-broken", "connections", True),
+        (810, "context-lost", "cut this process off", False),
+        (911, "context-lost", "Another device", False),
+    ],
+)
+def test_status_has_its_own_cause(tmp_path, status, code, words, is_transient):
+    in_a_message = failures.recognise(f"CUDA failure {status}: ...")
+    for problem in (problem_of(tmp_path, status), in_a_message):
+        assert (problem.code, problem.transient) == (code, is_transient)
+        assert words in problem.summary
 
 
 @pytest.mark.parametrize("status", [*statuses.STARTUP_PROBLEMS, 777])
