@@ -126,7 +126,9 @@ PROBLEMS = {
         transient=True,
     ),
     NO_DEVICE: Problem(
-        "no-device", "The driver is installed, but it finds no GPU.", ("Ask `nvidia-smi` why.",)
+        "no-device",
+        "The driver is installed, but it finds no GPU.",
+        ("Ask `nvidia-smi -L` why. It lists the UUIDs that CUDA_VISIBLE_DEVICES may hold.",),
     ),
     INVALID_DEVICE: Problem(
         "bad-device-id",

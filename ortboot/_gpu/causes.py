@@ -160,7 +160,7 @@ def _check_kernel_module(host: Host) -> Problem | None:
 def _check_visible_devices(host: Host) -> Problem | None:
     """Return a problem if CUDA_VISIBLE_DEVICES hides every GPU."""
     visible = host.env.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or machine.leaves_a_gpu_visible(visible, host):
+    if visible is None or machine.may_leave_a_gpu_visible(visible, host):
         return None
     summary = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU from this process."
     return Problem("no-device", summary, steps=(SetVariable("CUDA_VISIBLE_DEVICES", ""),))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Mapping, NamedTuple, Sequence, Union
+from typing import Hashable, Mapping, NamedTuple, Sequence, Union
 
 from ortboot._data.libraries import DRIVER_NAMES
 from ortboot._errors import Failure, Problem, log, warn
@@ -88,9 +88,8 @@ def with_uuid(uuid: str, visible: Sequence[Gpu], env: Mapping[str, str]) -> int:
     raise Failure(Problem("bad-device-id", summary, tuple(evidence)))
 
 
-def _key(name: str) -> tuple[str, str | None]:
-    # Until CUDA has started, this variable decides which GPUs there are.
-    return name, os.environ.get("CUDA_VISIBLE_DEVICES")
+def _key(name: str) -> tuple[str, Hashable]:
+    return name, state.numbering()
 
 
 def _choose(name: str, listing: Listing) -> int:

@@ -49,13 +49,15 @@ def driver_from_files(path: str, host: Host) -> DriverInfo | None:
 
 
 def _gpus_from_files(host: Host) -> list[Gpu]:
-    """Return the GPUs that the kernel module lists, newest first as CUDA numbers them.
+    """Return the GPUs that the kernel module lists, numbered as CUDA is likely to number them.
 
     Return none at all if a model is unknown, or if CUDA_VISIBLE_DEVICES may have reordered them.
     """
     from ortboot._gpu.names import parse_arch
 
-    found = sorted(((parse_arch(name) or 0, name) for name in _model_names(host)), reverse=True)
+    found = [(parse_arch(name) or 0, name) for name in _model_names(host)]
+    if host.env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        found.sort(key=lambda pair: -pair[0])  # CUDA puts the fastest first, usually the newest.
     archs = {arch for arch, _ in found}
     if 0 in archs or (len(archs) > 1 and "CUDA_VISIBLE_DEVICES" in host.env):
         return []
@@ -110,7 +112,7 @@ def _has_any_sign_of_a_gpu(host: Host) -> bool:
 
 
 def _model_names(host: Host) -> list[str]:
-    """Return the model of each GPU, such as "Tesla T4", as the kernel module gives it."""
+    """Return the model of each GPU, such as "Tesla T4", in the order of the PCI bus."""
     lines = [line for text in _gpu_descriptions(host) for line in text.splitlines()]
     return [line.partition(":")[2].strip() for line in lines if line.startswith("Model:")]
 
@@ -121,8 +123,8 @@ def process_has_used_gpu(host: Host) -> bool:
     return any(path in maps for path in ("/dev/nvidiactl", *OTHER_DEVICE_FILES))
 
 
-def leaves_a_gpu_visible(cuda_visible_devices: str, host: Host) -> bool:
-    """Return whether a value of CUDA_VISIBLE_DEVICES selects at least one of the host's GPUs.
+def may_leave_a_gpu_visible(cuda_visible_devices: str, host: Host) -> bool:
+    """Return False if the host's files show that a value of CUDA_VISIBLE_DEVICES selects no GPU.
 
     CUDA reads the list up to its first bad entry, and refuses a list that repeats an entry.
     https://docs.nvidia.com/cuda/cuda-programming-guide/05-appendices/environment-variables.html
@@ -132,8 +134,10 @@ def leaves_a_gpu_visible(cuda_visible_devices: str, host: Host) -> bool:
         return False
     if entries[0].isdecimal():
         return int(entries[0]) < (len(device_files(host)) or count_pci_gpus(host) or 1)
-    is_a_uuid = entries[0].startswith("GPU-")
-    return is_a_uuid and any(entries[0] in text for text in _gpu_descriptions(host))
+    if entries[0].startswith("GPU-"):
+        descriptions = _gpu_descriptions(host)  # Windows and WSL have none.
+        return not descriptions or any(entries[0] in text for text in descriptions)
+    return entries[0].startswith("MIG-")  # Only the driver knows the names of MIG instances.
 
 
 def _gpu_descriptions(host: Host) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 from ortboot._errors import Failure
@@ -28,13 +27,13 @@ def machine_and_gpus() -> Target:
         target = machine.this_machine(host)
         if target.has_no_gpu or not loader_path.driver_file(host):
             return target
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible not in state.answers_of_children:
+    numbering = state.numbering()
+    if numbering not in state.answers_of_children:
         try:
-            state.answers_of_children[visible] = _query_gpus_in_child()
+            state.answers_of_children[numbering] = _query_gpus_in_child()
         except Failure:  # A wrong ORTBOOT_TIMEOUT must not hide the problem that led here.
             return target
-    info, gpus = state.answers_of_children[visible]
+    info, gpus = state.answers_of_children[numbering]
     if info and info.cuda:
         release = target.driver.release if target.driver else ""
         target = target._replace(driver=info._replace(release=release))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Hashable
 
 if TYPE_CHECKING:
     import ctypes
@@ -21,17 +21,22 @@ loaded_by_process: int | None = None  # This stays None if other code loaded the
 started_by_process: int | None = None
 gpu_count = 0  # This stays 0 until the driver has started.
 contexts: dict[int, ctypes.c_void_p] = {}
-answers_of_children: dict[str | None, Answer] = {}  # The key is CUDA_VISIBLE_DEVICES.
+answers_of_children: dict[Hashable, Answer] = {}  # The key is that of `numbering`.
 
 # A forked child gets these afresh. It has none of the threads, and each worker of a server is to
 # choose its own GPU.
 start_lock = threading.Lock()
 tasks: list[Task[Any]] = []
 hang: tuple[Task[Any], Problem] | None = None
-chosen_gpus: dict[tuple[str, str | None], int] = {}  # "auto" and UUIDs stand for these numbers.
+chosen_gpus: dict[tuple[str, Hashable], int] = {}  # "auto" and UUIDs stand for these numbers.
 idle_streams: dict[int, list[int]] = {}
 # A capture holds this. So does whatever frees memory, which waits for the GPU and would break it.
 capture_lock = threading.RLock()
+
+
+def numbering() -> Hashable:
+    """Return a key for the variables that decide, until CUDA starts, which GPU a number means."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")
 
 
 def _after_fork_in_child() -> None:

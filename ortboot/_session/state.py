@@ -6,7 +6,9 @@ import os
 import threading
 import weakref
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Hashable, Iterator, NamedTuple
+
+from ortboot._gpu.state import numbering
 
 if TYPE_CHECKING:
     from ortboot._errors import Problem
@@ -100,7 +102,7 @@ class SessionGate:
 
 # A forked child keeps what other processes have found: this flag, and a part of each record.
 child_has_crashed = False
-_records: dict[tuple[int, str | None], GpuRecord] = {}
+_records: dict[tuple[int, Hashable], GpuRecord] = {}
 # For each native session of an .ort model, this has the provider and the operator of each node.
 placements: weakref.WeakKeyDictionary[object, list[tuple[str, str]]] = weakref.WeakKeyDictionary()
 
@@ -115,9 +117,7 @@ runners: dict[int, weakref.ref[Runner]] = {}  # Each living runner is here, unde
 
 def record_of(device_id: int) -> GpuRecord:
     """Return what is known of a GPU."""
-    # Until CUDA has started, this variable decides which GPU a number means.
-    key = device_id, os.environ.get("CUDA_VISIBLE_DEVICES")
-    return _records.setdefault(key, GpuRecord())
+    return _records.setdefault((device_id, numbering()), GpuRecord())
 
 
 def _after_fork_in_child() -> None:

@@ -72,6 +72,25 @@ def test_variable_is_blamed_only_if_it_names_no_gpu(tmp_path, visible, is_blamed
 
 
 @pytest.mark.parametrize(
+    "files, visible",
+    [
+        (TWO_WORKING_GPUS, "MIG-9c2d"),
+        (TWO_WORKING_GPUS, "MIG-GPU-5a1b-77/1/0"),
+        ({"dev/dxg": ""}, "GPU-5a1b"),  # Under WSL, no file lists the GPUs.
+    ],
+)
+def test_name_that_the_files_cannot_check_is_shown_but_not_blamed(tmp_path, files, visible):
+    problem = problem_of(tmp_path, statuses.NO_DEVICE, files, CUDA_VISIBLE_DEVICES=visible)
+    assert "hides" not in problem.summary and not problem.steps and visible in problem.message
+
+
+def test_mig_instance_does_not_mask_a_missing_kernel_module(tmp_path):
+    files = {**NVIDIA_ON_THE_BUS, "dev/nvidia0": ""}
+    problem = problem_of(tmp_path, statuses.NO_DEVICE, files, CUDA_VISIBLE_DEVICES="MIG-9c2d")
+    assert "kernel module is not loaded" in problem.summary
+
+
+@pytest.mark.parametrize(
     "status, code, words, is_transient",
     [
         (102, "driver-broken", "no licence", False),

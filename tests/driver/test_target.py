@@ -86,6 +86,8 @@ def test_jetsons_driver_is_known_by_its_linux(tmp_path, release, cuda):
     [
         (["Tesla T4", "NVIDIA A100-PCIE-40GB"], {}, [80, 75]),
         (["Tesla T4", "NVIDIA A100-PCIE-40GB"], {"CUDA_VISIBLE_DEVICES": "1"}, []),
+        (["Tesla T4", "NVIDIA A100-PCIE-40GB"], {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}, [80, 75]),
+        (["Tesla T4", "NVIDIA A100-PCIE-40GB"], {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, [75, 80]),
         (["Tesla T4", "Unknown"], {}, []),
     ],
 )

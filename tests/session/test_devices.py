@@ -180,3 +180,15 @@ def test_name_that_fits_no_gpu_is_a_finding(three):
     assert codes(three.doctor("--device", "auto", FAKE_GPUS=0)) == ["no-device"]
     tuned = json.loads(three.cli("tune", "model.onnx", "--device", "GPU-dead", "--json").stdout)
     assert (codes(tuned), tuned["device_id"]) == (["bad-device-id"], None)
+
+
+@pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"])
+def test_uuid_is_looked_up_again_once_the_numbers_may_have_changed(monkeypatch, variable):
+    listings = iter([[Gpu(number, "T4", 75, f"GPU-{FIRST}")] for number in (0, 1)])
+    monkeypatch.setattr(devices, "_list_gpus", lambda name: devices.Listing(next(listings), {}))
+    monkeypatch.setattr(devices.state, "chosen_gpus", {})
+    numbers = []
+    for value in ("one", "one", "another"):
+        monkeypatch.setenv(variable, value)
+        numbers.append(devices.number_of("GPU-a0", may_start_driver=True))
+    assert numbers == [0, 0, 1]
