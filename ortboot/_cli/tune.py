@@ -10,7 +10,8 @@ from ortboot._cli import common
 HELP = "time a model on the CPU and the GPU, and print the fastest call"
 
 SIZE_SEPARATOR = re.compile(r"\s*[,x\N{MULTIPLICATION SIGN}]\s*|\s+", re.IGNORECASE)
-SIZE = re.compile(r"0*[1-9][0-9]{0,17}")  # A size is positive, and fits in 64 bits.
+SIZE = re.compile(r"[0-9]{1,18}")  # A size fits in 64 bits. That of an empty cache is 0.
+SCALAR = ("()", "[]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +60,8 @@ def shape(text: str) -> tuple[str, tuple[int, ...]]:
     The sizes may be written as 1,3,48 or 1x3x48, or as Python prints a tuple or a list.
     """
     name, _, rest = text.rpartition("=")
+    if rest.strip() in SCALAR:
+        return name.strip(), ()
     sizes = SIZE_SEPARATOR.split(rest.strip().strip("[]()").strip().rstrip(","))
     if not all(map(SIZE.fullmatch, sizes)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape, such as 1,3,48,160 or x=1,128")

@@ -86,7 +86,7 @@ def explain(ort: Ort, request: SessionRequest, loaded: LoadedModel) -> Explanati
     """Find out why nodes of a loaded model are on the CPU, and whether its shapes can change."""
     counts = placement.summarise(loaded.placed_nodes)
     free_inputs = [str(each) for each in loaded.inputs if each.is_free]
-    graph = _read_graph(request.model) if counts.cpu or free_inputs else None
+    graph = read_graph(request.model) if counts.cpu or free_inputs else None
 
     notes = _notes_on_shapes(free_inputs, counts, graph, release_of(ort.__version__))
     if not counts.cpu:
@@ -155,7 +155,7 @@ def _has_onnx() -> bool:
     return version_numbers(onnx.__version__) >= OLDEST_ONNX
 
 
-def _read_graph(model: str | bytes) -> Graph | None:
+def read_graph(model: str | bytes) -> Graph | None:
     """Return a model's graph, or None if onnx is not installed or cannot read it."""
     if not _has_onnx():
         return None

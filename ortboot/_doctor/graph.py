@@ -75,6 +75,10 @@ class Graph:
         images = [node.input[0] for node in self._nodes if node.op_type in CONVOLUTIONS]
         return not all(map(self._has_fixed_shape, images))
 
+    def has_rank(self, input_name: str) -> bool:
+        """Return whether the model states the rank of one of its inputs."""
+        return bool(self._types[input_name].tensor_type.HasField("shape"))
+
     def _has_fixed_shape(self, name: str) -> bool:
         dimensions = self._types[name].tensor_type.shape.dim if name in self._types else ()
         return len(dimensions) > 0 and all(size.dim_value > 0 for size in dimensions)

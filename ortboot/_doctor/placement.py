@@ -50,11 +50,13 @@ class Input(NamedTuple):
         type: Its type in ONNX's notation, such as "tensor(float)".
         shape: The size of each dimension, or its name if it is free. ONNX Runtime gives an empty
             shape both for a scalar and for an unknown rank.
+        has_rank: Whether the model states its rank, or None if that is not known.
     """
 
     name: str
     type: str
     shape: tuple[int | str, ...]
+    has_rank: bool | None = None
 
     @property
     def is_free(self) -> bool:

@@ -91,7 +91,8 @@ def _make_workload(model: str, shapes: Sequence[GivenShape], paths: Sequence[str
         contents = inputs.read_files(paths)
         specs = _call_in_child(trials.read_inputs, model)
         files = [inputs.match_names(path, arrays, specs) for path, arrays in zip(paths, contents)]
-        return Workload(model, inputs.make_feeds(specs, shapes, files))
+        made_up = [spec for spec in specs if not any(spec.name in file for file in files)]
+        return Workload(model, inputs.make_feeds(specs, shapes, files), made_up)
 
 
 def _time_candidates(tuning: Tuning, on_progress: Callable[[str], None]) -> tuple[Result, ...]:

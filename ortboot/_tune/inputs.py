@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import pickle
 import zipfile
 import zlib
-from typing import Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple, TypeVar
+from typing import Collection, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple, TypeVar
 
 import numpy
 
@@ -34,6 +35,7 @@ NUMPY_TYPES = {
 # A batch can have any size, but networks that halve an image five times need a multiple of 32.
 BATCH_STEP, SIDE_STEP = 1, 32
 STEP_COUNTS = (1, 2, 3, -1, -2, -3)
+MAX_TRIES_WITH_ZEROS = 32  # This covers every choice among five inputs.
 
 
 class GivenShape(NamedTuple):
@@ -101,6 +103,38 @@ def make_feeds(
     return [_make_feed(inputs, *each) for each in zip(shapes_of_feeds, arrays_of_feeds)]
 
 
+def with_zeros(feed: Feed, made_up: Collection[str]) -> Iterator[Feed]:
+    """Yield a feed, and then copies in which ever more of its made-up ones have become zeros.
+
+    A one suits tokens, attention masks, lengths and sizes. But only a zero is an index into any
+    table, such as one with a single token type, and some masks hide whatever is not zero.
+    """
+    names = [name for name in feed if name in made_up and feed[name].dtype.kind in "biu"]
+    some = (each for count in range(len(names)) for each in itertools.combinations(names, count))
+    for chosen in (*itertools.islice(some, MAX_TRIES_WITH_ZEROS), names):
+        yield {**feed, **{name: numpy.zeros_like(feed[name]) for name in chosen}}
+
+
+def notes_on_guesses(made_up: Sequence[Input], feed: Feed) -> list[str]:
+    """Return a sentence for each way in which made-up inputs may be unlike the real ones."""
+    arrays = [(spec, feed[spec.name]) for spec in made_up if spec.name in feed]
+    scalars = [spec.name for spec, array in arrays if array.ndim == 0 and spec.has_rank is None]
+    # Tokens and their masks have a batch and a length. Counts, lengths and sizes have less.
+    sizes = [spec.name for spec, array in arrays if array.dtype.kind in "iu" and array.ndim < 2]
+    notes = []
+    if scalars:
+        notes.append(
+            f"A scalar is fed to {', '.join(scalars)}, as ONNX Runtime cannot tell one from an "
+            "input of unknown rank. If that is wrong, pass --shape."
+        )
+    if sizes:
+        notes.append(
+            f"Ones or zeros are fed to {', '.join(sizes)}. For lengths, sizes or counts, which "
+            "decide how much work is done, pass real values with --inputs."
+        )
+    return notes
+
+
 def shapes_of(feed: Feed) -> tuple[Shape, ...]:
     return tuple(array.shape for array in feed.values())
 
@@ -108,17 +142,18 @@ def shapes_of(feed: Feed) -> tuple[Shape, ...]:
 def with_other_shapes(inputs: Sequence[Input], feed: Feed) -> Iterator[Feed]:
     """Yield copies of a feed in which one free dimension is longer, and then shorter.
 
-    That is the last free dimension of the first input that has any. It changes in every input that
-    shares it.
+    That is the last free dimension of the first input that has any and is not empty. It changes in
+    every input that shares it.
     """
     free = [spec for spec in inputs if spec.is_free and spec.name in feed]
-    if not free:
+    first = next((spec for spec in free if feed[spec.name].size), None)
+    if first is None:
         return
-    axis = max(index for index, size in enumerate(free[0].shape) if isinstance(size, str))
-    dimension, length = free[0].shape[axis], feed[free[0].name].shape[axis]
+    axis = max(index for index, size in enumerate(first.shape) if isinstance(size, str))
+    dimension, length = first.shape[axis], feed[first.name].shape[axis]
     for count in STEP_COUNTS:
         new_length = length + count * (SIDE_STEP if axis else BATCH_STEP)
-        if length > 0 and new_length > 0:
+        if new_length > 0:
             resized = {
                 spec.name: _resize(feed[spec.name], spec, dimension, length, new_length)
                 for spec in free
@@ -176,7 +211,7 @@ def _assign_shapes(
 
 def _fits(spec: Input, sizes: Shape) -> bool:
     """Return whether an input can have a shape."""
-    if not spec.shape:  # ONNX Runtime reports this for an unknown rank too.
+    if not spec.shape and not spec.has_rank:
         return True
     if len(sizes) != len(spec.shape):
         return False
@@ -198,6 +233,11 @@ def _complete_shapes(
     known_sizes.pop(UNNAMED_DIMENSION, None)
 
     for spec in inputs:
+        if spec.name not in shapes and spec.has_rank is False:
+            raise bad_option(
+                f"The input {spec.name!r} has an unknown rank, and no shape is given for it.",
+                f"Pass --shape {spec.name}=N,N,... ([] for a scalar), or --inputs FILE.npz.",
+            )
         if spec.name not in shapes:
             shapes[spec.name] = tuple(_size_of(spec, each, known_sizes) for each in spec.shape)
     return shapes
@@ -217,8 +257,10 @@ def _size_of(spec: Input, dimension: int | str, known_sizes: Mapping[int | str, 
 
 
 def _size_in_bytes(inputs: Sequence[Input], shapes: Mapping[str, Shape]) -> int:
+    """Count a size of 0 as 1, since NumPy refuses even an empty array with vast dimensions."""
     return sum(
-        math.prod(shapes[spec.name]) * numpy.dtype(NUMPY_TYPES[spec.type]).itemsize
+        math.prod(size or 1 for size in shapes[spec.name])
+        * numpy.dtype(NUMPY_TYPES[spec.type]).itemsize
         for spec in inputs
     )
 
@@ -253,7 +295,7 @@ def _make_up(spec: Input, shape: Shape) -> numpy.ndarray:
         raise bad_option(f"The input {spec.name!r} takes text, which needs --inputs FILE.npz.")
     if dtype.kind == "f":
         return numpy.asarray(numpy.random.default_rng(0).random(shape, "float32"), dtype)
-    return numpy.ones(shape, dtype)  # A one is valid as a token, as a mask and as a length.
+    return numpy.ones(shape, dtype)  # Where these will not do, `with_zeros` has others.
 
 
 def _resize(

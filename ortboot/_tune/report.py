@@ -12,7 +12,8 @@ from ortboot._output import json_heading, labelled_lines, problem_lines, problem
 from ortboot._tune import choice
 from ortboot._tune.choice import ON_CPU, Candidate, Measure, Result, Spread
 from ortboot._tune.command import ROUNDS, Tuning
-from ortboot._tune.inputs import Feed
+from ortboot._tune.inputs import Feed, notes_on_guesses
+from ortboot._tune.trials import proves_nothing
 
 CPU_CALL = """\
 import ortboot
@@ -105,7 +106,14 @@ def notes(tuning: Tuning) -> list[str]:
     count = len(workload.expected[0]) - len(workload.stable_outputs)
     if count:
         sentences.append(f"The CPU's own results vary, so {count} of the outputs are not compared.")
-    return sentences
+
+    count = sum(all(map(proves_nothing, in_each_feed)) for in_each_feed in zip(*workload.expected))
+    if count:
+        sentences.append(
+            f"With these inputs, {count} of the outputs are empty or hold no finite number, so "
+            "they cannot show that the GPU is right. Pass real inputs with --inputs."
+        )
+    return sentences + notes_on_guesses(workload.made_up, workload.feeds[0])
 
 
 def _name_the_winner(results: Sequence[Result], measure: Measure) -> str:

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence
 
 import numpy
 
 from ortboot._api import create_session
+from ortboot._doctor.cpu_nodes import read_graph
 from ortboot._doctor.placement import Input, inputs_of
-from ortboot._errors import Failure, OrtbootError, Problem
+from ortboot._errors import Failure, OrtbootError, Problem, bad_option
 from ortboot._explain import ExplainFailures
 from ortboot._libraries.plan import LibraryRequest
 from ortboot._session import create, failures
 from ortboot._session.request import SessionRequest
 from ortboot._system import child
 from ortboot._tune.choice import Candidate, Timing
-from ortboot._tune.inputs import Feed, shapes_of, with_other_shapes
+from ortboot._tune.inputs import Feed, shapes_of, with_other_shapes, with_zeros
 
 if TYPE_CHECKING:
     from ortboot._session.protocols import Session
@@ -36,6 +37,7 @@ class Workload(NamedTuple):
 
     Attributes:
         feeds: The inputs that the user asked for.
+        made_up: The inputs whose values come from no file.
         extra_feeds: Inputs of further shapes, which serve only to time a new shape.
         expected: The CPU's outputs for each of `feeds`.
         stable_outputs: The indexes of the outputs that are the same in every run on the CPU.
@@ -43,6 +45,7 @@ class Workload(NamedTuple):
 
     model: str
     feeds: Sequence[Feed]
+    made_up: Sequence[Input] = ()
     extra_feeds: Sequence[Feed] = ()
     expected: Sequence[Outputs] = ()
     stable_outputs: Sequence[int] = ()
@@ -51,7 +54,15 @@ class Workload(NamedTuple):
 def read_inputs(model: str) -> tuple[Input, ...]:
     """Return the inputs that a model takes."""
     child.report_progress("loading the model on the CPU")
-    return inputs_of(_cpu_session(model))
+    inputs = inputs_of(_cpu_session(model))
+    # Only the file tells a scalar from an input of unknown rank.
+    graph = None if all(spec.shape for spec in inputs) else read_graph(model)
+    if graph is not None:
+        return tuple(spec._replace(has_rank=graph.has_rank(spec.name)) for spec in inputs)
+    if any(spec.shape for spec in inputs):
+        return inputs
+    # Hardly a model that is worth timing takes nothing but scalars.
+    return tuple(spec._replace(has_rank=False) for spec in inputs)
 
 
 def add_cpu_results(workload: Workload) -> Workload:
@@ -59,19 +70,27 @@ def add_cpu_results(workload: Workload) -> Workload:
     child.report_progress("running the model on the CPU")
     session = _cpu_session(workload.model)
     runner = _Runner(session, "CPU")
-    expected = [runner.run(feed) for feed in workload.feeds]
-    distances = map(distance, runner.run(workload.feeds[0]), expected[0])
+    made_up = {spec.name for spec in workload.made_up}
+    feeds = [_first_that_suits(runner, with_zeros(feed, made_up)) for feed in workload.feeds]
+    expected = [runner.run(feed) for feed in feeds]
+    outputs = [output for of_feed in expected for output in of_feed]
+    if any(map(_is_all_nan, outputs)) and all(map(proves_nothing, outputs)):
+        summary = "On the CPU, the model gives only NaN or infinity with these inputs."
+        raise bad_option(summary, "That cannot be compared. Pass real ones with --inputs FILE.npz.")
+    distances = map(distance, runner.run(feeds[0]), expected[0])
     stable = [index for index, each in enumerate(distances) if each <= ROUNDING_DISTANCE]
 
-    shapes = {shapes_of(feed) for feed in workload.feeds}
+    shapes = {shapes_of(feed) for feed in feeds}
     extra_feeds = []
-    for feed in with_other_shapes(inputs_of(session), workload.feeds[0]):
+    for feed in with_other_shapes(inputs_of(session), feeds[0]):
         if len(shapes) > MIN_NEW_SHAPES:
             break
         if shapes_of(feed) not in shapes and runner.accepts(feed):
             shapes.add(shapes_of(feed))
             extra_feeds.append(feed)
-    return workload._replace(extra_feeds=extra_feeds, expected=expected, stable_outputs=stable)
+    return workload._replace(
+        feeds=feeds, extra_feeds=extra_feeds, expected=expected, stable_outputs=stable
+    )
 
 
 def time_candidate(workload: Workload, candidate: Candidate, device_id: int) -> Timing:
@@ -103,6 +122,13 @@ def distance(output: Any, expected: Any) -> float:
             return math.inf
         return max(map(distance, output, expected), default=0.0)
     return _array_distance(numpy.asarray(output), numpy.asarray(expected))
+
+
+def proves_nothing(output: Any) -> bool:
+    """Return whether an output is empty or has no finite value, so that a wrong one may match."""
+    if isinstance(output, list):
+        return all(map(proves_nothing, output))
+    return isinstance(output, numpy.ndarray) and (output.size == 0 or _is_all_nan(output))
 
 
 class _Runner:
@@ -142,6 +168,28 @@ class _Runner:
 def _cpu_session(model: str) -> Session:
     with ExplainFailures():
         return create.open_on_cpu(SessionRequest(0, LibraryRequest(), model=model))
+
+
+def _is_all_nan(output: Any) -> bool:
+    """Return whether an output holds floats, every one of which is NaN or infinite."""
+    if not isinstance(output, numpy.ndarray) or output.dtype.kind != "f":
+        return False
+    return output.size > 0 and not numpy.isfinite(output).any()
+
+
+def _first_that_suits(runner: _Runner, feeds: Iterable[Feed]) -> Feed:
+    """Return the first feed that gives numbers, or else the first that runs, or else the first."""
+    with_nan, refused = [], []
+    for feed in feeds:
+        try:
+            outputs = runner.run(feed)
+        except OrtbootError:
+            refused.append(feed)
+            continue
+        if not any(map(_is_all_nan, outputs)):
+            return feed
+        with_nan.append(feed)
+    return (with_nan or refused)[0]
 
 
 def _time(runner: _Runner, workload: Workload, warm_up_turns: int) -> Timing:

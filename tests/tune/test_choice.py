@@ -101,6 +101,19 @@ def test_distance(ours, theirs, expected):
     assert trials.distance(ours, theirs) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("output", [numpy.full(2, math.nan), numpy.ones(0, int), []])
+def test_output_that_proves_nothing_is_told_of(output):
+    def notes(*expected):
+        timed = tuning(result(ON_CPU, SLOW_CPU), result(PLAIN_GPU, (2, 2, 2)))
+        workload = timed.workload._replace(expected=expected, stable_outputs=[0, 1])
+        return report.notes(timed._replace(workload=workload))
+
+    useful = numpy.array([1, math.nan])
+    [said] = notes([useful, output])
+    assert "1 of the outputs are empty or hold no finite number" in said
+    assert notes([useful, output], [useful, useful]) == []
+
+
 def test_graph_needs_only_its_option():
     call = "ortboot.create_session('m.onnx', provider_options={'enable_cuda_graph': True})"
     assert report.call_to_paste(WITH_GRAPH, "m.onnx", 0) == f"import ortboot\n\nsession = {call}"

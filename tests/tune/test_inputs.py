@@ -2,14 +2,16 @@
 
 import argparse
 import zipfile
+from string import ascii_lowercase
 
 import numpy
 import pytest
+from support import models
 
 from ortboot._cli import tune
 from ortboot._doctor.placement import Input
 from ortboot._errors import Failure
-from ortboot._tune import inputs
+from ortboot._tune import inputs, trials
 
 IMAGE = Input("x", "tensor(float)", ("batch", 3, 48, "width"))
 SIZE = Input("size", "tensor(int64)", ("batch", 2))
@@ -41,7 +43,7 @@ def test_shape_as_people_type_it(text):
     assert tune.shape(f"a=b:0 = {text}") == ("a=b:0", (1, 3, 48))
 
 
-@pytest.mark.parametrize("text", ["", "x=", "1,,3", "1,-1", "0,3", "1.5", "1,N", "9" * 5000])
+@pytest.mark.parametrize("text", ["", "x=", "1,,3", "1,-1", "1.5", "1,N", "9" * 5000])
 def test_what_is_no_shape(text):
     with pytest.raises(argparse.ArgumentTypeError):
         tune.shape(text)
@@ -53,6 +55,9 @@ def test_what_is_no_shape(text):
         ([Input("x", "tensor(float)", (2, 4))], [], [((2, 4),)]),
         ([Input("x", "tensor(float)", ())], [], [((),)]),
         ([Input("x", "tensor(float)", ())], ["2,4"], [((2, 4),)]),
+        ([Input("x", "tensor(float)", (), has_rank=False)], ["x=[]"], [((),)]),
+        ([Input("x", "tensor(float)", (), has_rank=True)], [], [((),)]),
+        (TOKENS, ["1,0"], [((1, 0), (1, 0))]),
         (TOKENS, ["1,8"], [((1, 8), (1, 8))]),
         (TOKENS, ["ids=1,8", "ids=2,9"], [((1, 8), (1, 8)), ((2, 9), (2, 9))]),
         (TOKENS, ["1,8", "1,9", "mask=1,4"], [((1, 8), (1, 4)), ((1, 9), (1, 4))]),
@@ -73,6 +78,9 @@ def test_shapes(specs, given, expected):
         ([IMAGE], ["image=1,3,48,100"], "--shape image=1,3,48,100 fits no input"),
         (TOKENS, ["ids=1,1", "ids=1,2", "mask=1,1", "mask=1,2", "mask=1,3"], "not 2 and 3"),
         ([IMAGE], ["999999999999,3,48,999999999999"], "more than 1 GiB"),
+        ([IMAGE], ["0,3,48,999999999999999999"], "more than 1 GiB"),
+        ([Input("x", "tensor(float)", (), has_rank=False)], [], "'x' has an unknown rank"),
+        ([Input("x", "tensor(float)", (), has_rank=True)], ["2,4"], "fits no input"),
         ([Input("text", "tensor(string)", (1,))], [], "needs --inputs"),
         ([Input("parts", "seq(tensor(float))", ())], [], "'parts' is a seq(tensor(float))"),
     ],
@@ -81,10 +89,46 @@ def test_shapes_that_will_not_do(specs, given, words):
     assert words in refusal(shapes, specs, *given)
 
 
+def test_onnx_tells_a_scalar_from_an_unknown_rank(tmp_path, monkeypatch):
+    model = models.one_node("Add", {"scalar": ("FLOAT", ()), "x": ("FLOAT", None)})
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    as_reported = [Input(name, "tensor(float)", ()) for name in ("scalar", "x")]
+    session = argparse.Namespace(get_inputs=lambda: as_reported)
+    monkeypatch.setattr(trials, "_cpu_session", lambda model: session)
+    assert [spec.has_rank for spec in trials.read_inputs(str(tmp_path / "m.onnx"))] == [True, False]
+
+
 def test_made_up_values_are_the_same_each_time_and_of_the_models_type():
     [one], [other] = (feeds([IMAGE, SIZE], "1,3,48,8") for _ in range(2))
     assert (one["x"].dtype, one["size"].dtype) == ("float32", "int64")
     assert one["x"].std() > 0.2 and (one["x"] == other["x"]).all() and (one["size"] == 1).all()
+
+
+def test_zeros_replace_as_few_made_up_ones_as_possible():
+    def zeros(feed, made_up):
+        tries = inputs.with_zeros(feed, made_up)
+        return ["".join(name for name in each if not each[name].any()) for each in tries]
+
+    types = {"a": "int64", "b": "bool", "f": "float32", "r": "int64"}
+    feed = {name: numpy.ones(2, dtype) for name, dtype in types.items()}
+    assert zeros(feed, made_up="abf") == ["", "a", "b", "ab"]
+    many = zeros(dict.fromkeys(ascii_lowercase, numpy.ones(2, "int64")), ascii_lowercase)
+    assert len(many) < 40 and many[-1] == ascii_lowercase
+
+
+@pytest.mark.parametrize(
+    "specs, given, openings",
+    [
+        (TOKENS, ["1,8"], []),
+        ([Input("x", "tensor(float)", (), has_rank=True)], [], []),
+        ([Input("x", "tensor(float)", ())], ["2,4"], []),
+        ([Input("x", "tensor(float)", ())], [], ["A scalar is fed to x"]),
+        ([Input("lengths", "tensor(int32)", (4,))], [], ["Ones or zeros are fed to lengths"]),
+    ],
+)
+def test_guess_that_may_mislead_is_told_of(specs, given, openings):
+    notes = inputs.notes_on_guesses(specs, *feeds(specs, *given))
+    assert len(notes) == len(openings) and all(map(str.startswith, notes, openings))
 
 
 @pytest.mark.parametrize(
@@ -154,3 +198,9 @@ def test_other_shapes(specs, given, first, count):
     [feed] = feeds(specs, given)
     others = list(inputs.with_other_shapes(specs, feed))
     assert (inputs.shapes_of(others[0]), len(others)) == (first, count)
+
+
+def test_other_shapes_leave_an_empty_cache_empty():
+    specs = [Input("past", "tensor(float)", ("batch", "seen")), TOKENS[0]]
+    [feed] = feeds(specs, "past=1,0", "ids=1,8")
+    assert inputs.shapes_of(next(inputs.with_other_shapes(specs, feed))) == ((1, 0), (1, 40))

@@ -3,9 +3,10 @@
 import json
 import runpy
 import sys
+from math import nan
 
 import numpy
-from onnx import helper
+from onnx import TensorProto, helper
 from support import models, native
 from support.process import codes
 
@@ -117,6 +118,45 @@ def test_free_dimension_is_a_wrong_call_even_with_no_gpu(working):
     models.save(models.absolute(rows="rows"), working)
     done = tune(working, "model.onnx", "--json", FAKE_GPUS=0)
     assert (done.returncode, done.stdout) == (2, "") and "input x [rows, 64]" in done.stderr
+
+
+def test_unknown_rank_is_not_taken_for_a_scalar(working):
+    """This machine lacks onnx, which could tell the two apart."""
+    models.save(models.one_node("Abs", {"x": ("FLOAT", None)}), working)
+    done = tune(working, "model.onnx")
+    assert done.returncode == 2 and "'x' has an unknown rank" in done.stderr
+
+
+def test_empty_kv_cache(working):
+    inputs = {"x": ("FLOAT", (1, 8, 4)), "past": ("FLOAT", (1, "n", 4))}
+    models.save(models.one_node("Concat", inputs, axis=1), working)
+    report = json_of(tune(working, "model.onnx", "--json", "--shape=past=1,0,4"))
+    assert report["shapes"] == [{"x": [1, 8, 4], "past": [1, 0, 4]}]
+
+
+def test_made_up_integers_suit_the_model(working):
+    """The mask has to be one, and both the token type and the padding mask have to be zero."""
+    nodes = [
+        helper.make_node("Gather", ["one_row", "types"], ["a"]),
+        helper.make_node("Gather", ["second_is_a_number", "mask"], ["b"]),
+        helper.make_node("Gather", ["first_is_a_number", "padding"], ["c"]),
+        helper.make_node("Sum", ["a", "b", "c"], ["y"]),
+    ]
+    tables = {"one_row": [1], "second_is_a_number": [nan, 1], "first_is_a_number": [1, nan]}
+    weights = {name: numpy.float32(values) for name, values in tables.items()}
+    inputs = dict.fromkeys(("mask", "types", "padding"), (1, 8))
+    model = models.build(nodes, inputs, {"y": None}, weights)
+    for each in model.graph.input:
+        each.type.tensor_type.elem_type = TensorProto.INT64
+    models.save(model, working)
+    report = json_of(tune(working, "model.onnx", "--json"))
+    assert report["notes"] == [] and by_name(report)["GPU"]["distance"] == 0
+
+
+def test_outputs_that_are_all_nan_are_not_compared(working):
+    models.save(models.one_node("Acosh", {"x": ("FLOAT", (64,))}), working)
+    done = tune(working, "model.onnx")
+    assert done.returncode == 2 and "gives only NaN" in done.stderr and "--inputs" in done.stderr
 
 
 def test_problem_of_the_machine_comes_with_its_fix(working):
