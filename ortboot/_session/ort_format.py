@@ -2,7 +2,6 @@
 
 ONNX Runtime loads these by a shorter route. It does not record which provider took each node, and
 it adds no nodes to copy data between the providers.
-https://onnxruntime.ai/docs/performance/model-optimizations/ort-format-models.html
 """
 
 from __future__ import annotations

@@ -257,7 +257,7 @@ def _size_of(spec: Input, dimension: int | str, known_sizes: Mapping[int | str, 
 
 
 def _size_in_bytes(inputs: Sequence[Input], shapes: Mapping[str, Shape]) -> int:
-    """Count a size of 0 as 1, since NumPy refuses even an empty array with vast dimensions."""
+    # A size of 0 counts as 1, since NumPy refuses even an empty array with vast dimensions.
     return sum(
         math.prod(size or 1 for size in shapes[spec.name])
         * numpy.dtype(NUMPY_TYPES[spec.type]).itemsize
