@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 from ortboot._data.statuses import NO_DEVICE
@@ -52,7 +51,7 @@ def has_no_gpu(*, ask_driver: bool = False) -> bool:
         bus_has_none = machine.count_pci_gpus(host) == 0 and not host.is_wsl
     if bus_has_none:
         return not _answer_of_a_child().gpus
-    if not ask_driver or "CUDA_VISIBLE_DEVICES" in os.environ:  # That variable may hide a GPU.
+    if not ask_driver or "CUDA_VISIBLE_DEVICES" in host.env:  # That variable may hide a GPU.
         return False
     return _answer_of_a_child().status == NO_DEVICE
 
@@ -73,13 +72,13 @@ def driver_only() -> DriverInfo | None:
 
 def _answer_of_a_child() -> Answer:
     """Return what the driver tells a child, which is asked once for each set of visible GPUs."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible not in state.answers_of_children:
+    numbering = state.numbering()
+    if numbering not in state.answers_of_children:
         try:
-            state.answers_of_children[visible] = _query_gpus_in_child()
+            state.answers_of_children[numbering] = _query_gpus_in_child()
         except Failure:  # A wrong ORTBOOT_TIMEOUT must not hide the problem that led here.
             return Answer()
-    return state.answers_of_children[visible]
+    return state.answers_of_children[numbering]
 
 
 def _query_gpus_in_child() -> Answer:

@@ -70,7 +70,7 @@ def test_given_shapes_are_the_ones_in_use(widths):
         ("Conv", 0, (1, 32), "exhaustive search;no search;NHWC;CUDA graph;CUDA graph, NHWC"),
         ("Conv", 0, (1, 23), "exhaustive search;no search;NHWC"),
         ("Conv", 1, (1, 20), "exhaustive search;no search"),
-        ("(all)", 0, (1, 15), "heuristic search;no search"),
+        ("(all)", 0, (1, 15), "exhaustive search;no search"),
         ("MatMul", 0, (1, 32), "CUDA graph"),
     ],
 )
@@ -99,6 +99,19 @@ def test_candidates(gpu, copies, release, names):
 )
 def test_distance(ours, theirs, expected):
     assert trials.distance(ours, theirs) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("output", [numpy.full(2, math.nan), numpy.ones(0, int), []])
+def test_output_that_proves_nothing_is_told_of(output):
+    def notes(*expected):
+        timed = tuning(result(ON_CPU, SLOW_CPU), result(PLAIN_GPU, (2, 2, 2)))
+        workload = timed.workload._replace(expected=expected, stable_outputs=[0, 1])
+        return report.notes(timed._replace(workload=workload))
+
+    useful = numpy.array([1, math.nan])
+    [said] = notes([useful, output])
+    assert "1 of the outputs are empty or hold no finite number" in said
+    assert notes([useful, output], [useful, useful]) == []
 
 
 def test_graph_needs_only_its_option():
