@@ -1,8 +1,8 @@
-"""Time RapidOCR on twelve pages of changing size, on the CPU and as the recipe has it.
+"""Time RapidOCR on twelve pages of changing size, on the CPU and under `patch`.
 
     python benchmarks/ocr.py [--rounds N]
 
-It needs a GPU that nothing else is using, and RapidOCR 3.4.2, whose wheel holds its models.
+It needs a GPU that nothing else is using, and RapidOCR 3.10, whose wheel holds its models.
 """
 
 import argparse

@@ -1,13 +1,13 @@
 """Time fresh processes from their first line to their first result. Prints Markdown tables.
 
-    python benchmarks/startup.py [loading] [orders] [warm] [evicted] [widths] [later] [probe]
+    python benchmarks/startup.py [PART]...
 
-`loading` needs onnxruntime-gpu and its libraries. The others also need a GPU that nothing else is
-using, torch, torchvision, onnx, cuda-pathfinder and nvidia-ml-py. Linux only.
+`no-gpu` needs a machine with no GPU, and any build of ONNX Runtime. `loading` needs onnxruntime-gpu
+and its libraries. The others also need a GPU that nothing else is using, torch, torchvision, onnx,
+cuda-pathfinder and nvidia-ml-py. Linux only.
 """
 
 import argparse
-import compileall
 import json
 import operator
 import os
@@ -55,6 +55,8 @@ RESULT = "import numpy; session.run(None, {'x': numpy.ones(SHAPE, 'float32')})"
 def start(code, *arguments, path=()):
     entries = [*path, str(REPO), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(entries), "ORT_DISABLE_TELEMETRY": "1"}
+    # An image may have no bytecode, and a slow import of NumPy would flatter ortboot.
+    env.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(REPO / "build" / "bytecode"))
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen([sys.executable, "-c", code, *arguments], env=env, text=True, **pipes)
 
@@ -123,8 +125,8 @@ def orders(models, rounds):
     for name, model in models.items():
         given = f"MODEL, SHAPE = {model!r}, {workloads.SHAPES[name]}"
         bodies = {way: f"{given}\n{code}\n{RESULT}" for way, code in ORDERS.items()}
-        for way in list(bodies)[:2]:
-            timed(bodies[way])  # to fill the page cache
+        for body in bodies.values():
+            timed(body)  # This fills the page cache, and that of bytecode.
         runs = {way: [] for way in bodies}
         for _, way in in_turns(bodies, rounds):
             runs[way].append(timed(bodies[way])["ms"])
@@ -195,6 +197,25 @@ def probe(models, rounds):
     table("`require_gpu()`", header, rows)
 
 
+def no_gpu(rounds):
+    model = str(REPO / "examples" / "edges" / "edges" / "sobel.onnx")
+    ways = {
+        "Plain ORT": f"import onnxruntime; onnxruntime.InferenceSession({model!r})",
+        **{
+            f"`{argument}`": f"import ortboot; ortboot.create_session({model!r}, {argument})"
+            for argument in ('device_id="cpu"', 'fallback="auto"', 'fallback="cpu"')
+        },
+    }
+    for body in ways.values():
+        timed(body)
+    runs = {way: [] for way in ways}
+    for _, way in in_turns(ways, rounds * 3):
+        runs[way].append(timed(ways[way])["ms"])
+    base = median(runs["Plain ORT"])
+    rows = [[way, spread(ms), f"{median(ms) - base:+.0f}"] for way, ms in runs.items()]
+    table("A first session with no GPU", ["Way", "ms", "More, ms"], rows)
+
+
 def loading(rounds):
     code = "import json, ortboot; print(json.dumps([x.path for x in ortboot.preload().libraries]))"
     files = finish(start(code))
@@ -226,7 +247,7 @@ def crowd(folder, packages, entries):
 
 
 def main():
-    parts = ["loading", "orders", "warm", "evicted", "widths", "later", "probe"]
+    parts = ["no-gpu", "loading", "orders", "warm", "evicted", "widths", "later", "probe"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=7)
@@ -235,9 +256,11 @@ def main():
     arguments = parser.parse_args()
     if set(arguments.parts) - set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
-    compileall.compile_dir(REPO / "ortboot", quiet=1)  # as an installer would
     began = time.monotonic()
     for part in arguments.parts or parts:
+        if part == "no-gpu":
+            no_gpu(arguments.rounds)
+            continue
         if part == "loading":
             loading(arguments.rounds)
             continue

@@ -26,6 +26,17 @@ def matmul(**versions):
     return build(nodes, {"x": (1, 64)}, {"y": (1, 64)}, weights, **versions)
 
 
+def embedding():
+    """Return a text model with three tokens, which looks up the vector of each."""
+    node = helper.make_node("Gather", ["table", "input_ids"], ["y"])
+    weights = {"table": numpy.ones((3, 384), "float32")}
+    model = build(
+        [node], {"input_ids": ("texts", "tokens")}, {"y": ("texts", "tokens", 384)}, weights
+    )
+    model.graph.input[0].type.tensor_type.elem_type = TensorProto.INT64
+    return model
+
+
 def half_on_the_cpu():
     """Return a model with DynamicQuantizeLinear, for which CUDA has no kernel."""
     nodes = [

@@ -53,6 +53,18 @@ def wheel():
     return next(folder.glob("*.whl"))
 
 
+def git_url(home):
+    """Commit the working tree to a new repository, as uv cannot fetch from a shallow checkout."""
+    repository = home / "repository"
+    machine.call("git", "init", repository)
+    git = ["git", "--git-dir", repository / ".git", "--work-tree", machine.REPO]
+    paths = [".gitignore", "README.md", "pyproject.toml", "ortboot", "examples"]
+    machine.call(*git, "add", *paths, cwd=machine.REPO)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    machine.call(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "-m", "Test")
+    return f"git+{repository.as_uri()}"
+
+
 def nvidia_wheels(cuda):
     """Return the requirements for NVIDIA's wheels of a CUDA major."""
     return [str(nvidia_packages.wheel(family, cuda)) for family in nvidia_packages.STACK]

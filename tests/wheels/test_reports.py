@@ -278,20 +278,21 @@ def test_extra_fails_where_there_is_no_wheel(home, extra, python):
 
 
 def test_git_url_on_the_newest_python(home):
-    # A repository of its own, as uv cannot fetch from a shallow checkout.
-    repository = home / "repository"
-    machine.call("git", "init", repository)
-    git = ["git", "--git-dir", repository / ".git", "--work-tree", machine.REPO]
-    machine.call(
-        *git, "add", ".gitignore", "README.md", "pyproject.toml", "ortboot", cwd=machine.REPO
-    )
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    machine.call(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "-m", "Test")
     stack = Stack(home, "onnxruntime", python="3.14")
-    stack.install("--reinstall-package", "ortboot", f"git+{repository.as_uri()}")
+    stack.install("--reinstall-package", "ortboot", stacks.git_url(home))
     assert (stack.site / "ortboot/py.typed").exists()
     done = stack.command(home / "venv/bin/ortboot", "doctor", "--fallback", "cpu")
     assert done.returncode == 0 and "[ort-cpu-only]" in done.stdout
+
+
+@pytest.mark.large
+def test_start_file_on_python_3_15(home):
+    stack = Stack(home, "--no-deps", python="3.15")
+    (stack.site / "ortboot.pth").write_text("import sys; sys.exit('the .start file comes first')")
+    code = "import sys; print('ortboot' in sys.modules)"
+    isolated = [stack.python, "-I", "-c", code]
+    assert stack.command(*isolated).stdout == "False\n"
+    assert stack.cli("run", "--device=cpu", *isolated).stdout == "True\n"
 
 
 def finalise_a_tensor():

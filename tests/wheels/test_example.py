@@ -1,0 +1,33 @@
+"""The example library, installed with ortboot as its users would install the two."""
+
+import shutil
+
+import pytest
+from support import machine, stacks
+from support.stacks import Stack
+
+pytestmark = pytest.mark.wheels
+EXAMPLE = machine.REPO / "examples" / "edges"
+
+
+def from_wheels(home):
+    machine.call(machine.uv(), "build", "--wheel", "-o", home / "dist", EXAMPLE)
+    return stacks.wheel(), f"{next(home.glob('dist/*.whl'))}[cpu]"
+
+
+def from_git(home):
+    url = stacks.git_url(home)
+    return url, f"edges[cpu] @ {url}#subdirectory=examples/edges"
+
+
+@pytest.mark.parametrize("source", [from_wheels, from_git])
+def test_it_runs_silently_with_no_gpu(home, source):
+    stack = Stack(home, *source(home), "pytest", with_ortboot=False)
+    done = stack.command(stack.python, "-W", "error", "-m", "edges")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert ".##############.\n" in done.stdout and done.stdout.endswith("CPUExecutionProvider\n")
+
+    shutil.copy(EXAMPLE / "tests" / "test_edges.py", home)
+    assert (
+        "3 passed, 1 skipped" in stack.command(stack.python, "-m", "pytest", "test_edges.py").stdout
+    )
