@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from ortboot._data.providers import NO_ACCELERATOR
 from ortboot._errors import (
@@ -18,13 +18,14 @@ from ortboot._explain import error_for
 from ortboot._gpu import query
 from ortboot._gpu.devices import CPU_DEVICE
 from ortboot._libraries import load
-from ortboot._types import Fallback
 
 if TYPE_CHECKING:
     from ortboot._libraries.plan import LibraryRequest
     from ortboot._session.request import SessionRequest
     from ortboot._session.settings import Settings
+    from ortboot._types import Fallback
 
+CHOICES = ("cpu", "auto")
 # The CPU would fare no better after one of these, so there is no fallback.
 CODES_OF_THE_CALLERS_MISTAKES = ("bad-option", "bad-model")
 # After any other code there evidently is a GPU, or its driver would only keep us waiting.
@@ -33,7 +34,7 @@ CODES_WORTH_ASKING_THE_DRIVER = ("no-device", *CURED_BY_INSTALLING)
 
 def check(fallback: object) -> None:
     """Raise a Failure if the argument has a wrong value."""
-    if fallback not in (None, *get_args(Fallback)):
+    if fallback not in (None, *CHOICES):
         raise bad_option(f"fallback must be None, 'cpu' or 'auto', not {fallback!r}.")
 
 

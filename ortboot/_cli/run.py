@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
-from typing import Mapping, get_args
+from typing import Mapping
 
+from ortboot import _fallback
 from ortboot._cli import common
 from ortboot._errors import OrtbootError, bad_option
 from ortboot._explain import ExplainFailures
@@ -22,7 +23,6 @@ from ortboot._run.program import (
 )
 from ortboot._session import isolated, settings
 from ortboot._session.settings import Settings
-from ortboot._types import Fallback
 
 HELP = "run a script, a module or any command with its sessions on the GPU"
 
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--fallback",
-        choices=get_args(Fallback),
+        choices=_fallback.CHOICES,
         help="use the CPU if the GPU fails; auto warns only on a machine that has an NVIDIA GPU",
     )
     parser.add_argument(

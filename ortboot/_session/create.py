@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from typing import TYPE_CHECKING, Callable, Iterable, TypeVar
@@ -128,6 +129,7 @@ def import_for_any_session(libraries: LibraryRequest) -> tuple[Ort, Resolution]:
     return runtime.import_ort(loaded), loaded
 
 
+@functools.lru_cache(maxsize=None)  # An import lasts, whereas the search would be made anew.
 def import_for_cpu(libraries: LibraryRequest) -> Ort:
     """Import ONNX Runtime, with only the libraries that its import cannot do without.
 
