@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from ortboot import _fallback
-from ortboot._data.providers import CUDA
+from ortboot._data.providers import CPU, CUDA
 from ortboot._errors import Failure, bad_option
 from ortboot._explain import ExplainFailures
 from ortboot._gpu.devices import CPU_DEVICE
@@ -51,9 +51,10 @@ def open_session(arguments: Arguments) -> Session:
             given = requests.collect(arguments.providers, arguments.provider_options)
         request = _request_for(arguments, given)
 
+    asked = [CPU] if request.device == CPU_DEVICE else list(given.providers)
     # A warning's cause keeps the frames that led to it, so none of those may name the session.
     with ExplainFailures(request.libraries):
-        return create.report_place(_open(request, arguments, given), request.model, given.providers)
+        return create.report_place(_open(request, arguments, given), request.model, asked)
 
 
 def _check(arguments: Arguments) -> None:

@@ -117,7 +117,11 @@ def world(linux_with_gcc, tmp_path):
 
 @pytest.fixture
 def working(world):
-    """Return a made-up machine on which everything is right, with two GPUs."""
+    """Return a made-up machine on which everything is right, with two GPUs.
+
+    It has compiled stand-ins for the driver and the libraries, and the CPU wheel dressed up as the
+    GPU wheel. Use it for searching, loading, the driver, threads, crashes and hangs.
+    """
     return world.add_ort().add_wheels().add_driver()
 
 
@@ -136,7 +140,10 @@ def installed_release(linux_with_gcc):
 
 @pytest.fixture
 def provider(installed_release, release, tmp_path):
-    """Return an environment with the real CUDA provider, on libraries that compute nothing."""
+    """Return an environment with the real CUDA provider, on libraries that compute nothing.
+
+    Use it for options, placement, the text of errors, memory and graphs.
+    """
     return stub_cuda.use(installed_release(release), tmp_path)
 
 

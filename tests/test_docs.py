@@ -1,47 +1,45 @@
 """The manual's examples run, and its tables agree with the code's."""
 
-import importlib.util
+import json
 import os
 import re
 import shlex
 import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
-from support import machine, offline
+from support import machine, manual, models
 from support.process import ask
 
-from ortboot._data import providers
 from ortboot._errors import CODES
 
-CUDA = "CUDAExecutionProvider"
-PAGES = {
-    path: path.read_text(encoding="utf-8")
-    for path in [machine.REPO / "README.md", *sorted(machine.REPO.glob("docs/*.md"))]
+EXAMPLE = machine.REPO / "examples" / "edges"
+# An example that starts with a file's name needs more than to be run.
+NAMED = [code for code in manual.blocks("python") if re.match(r"# \S+\.py\n", code)]
+SNIPPETS = [code for code in manual.blocks("python") if code not in NAMED]
+COMMANDS = sorted(set(re.findall(r"^ortboot .*", "".join(manual.blocks("sh")), re.M)))
+# These give the start of each other example, and the file that runs it.
+RUN_BY = {
+    "# service.py": "tests/test_docs.py",
+    "# worker.py": "tests/test_docs.py",
+    "# tensors.py": "tests/gpu/test_gpu_tensors.py",
+    "# edges/__init__.py": "tests/wheels/test_example.py",
+    "# tests/test_edges.py": "tests/wheels/test_example.py",
+    "dependencies = ": "tests/wheels/test_example.py",
+    "pip install . ": "tests/wheels/test_example.py",
+    "[tool.ortboot]": "tests/test_docs.py",
+    "python3 -m venv": "tests/wheels/test_lasting.py",
+    "uv add": "tests/wheels/test_lasting.py",
+    "FROM python": "tests/wheels/test_lasting.py",
+    "tests/run": ".ci/run",
 }
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", "".join(PAGES.values()), re.M | re.S)
-
-
-# An example that starts with a file's name needs more than to be run.
-FILES = {code.split()[1]: code for code in blocks("python") if re.match(r"# \S+\.py\n", code)}
-SNIPPETS = [code for code in blocks("python") if code not in FILES.values()]
-COMMANDS = sorted(set(re.findall(r"^ortboot .*", "".join(blocks("sh")), re.M)))
-
-
-def page(name):
-    return PAGES[machine.REPO / "docs" / name]
-
-
-@pytest.fixture
-def recipes(working):
-    working.borrow_all()
-    for name, code in FILES.items():
-        working.write(working.home / name, code)
-    return working
+def test_no_example_goes_untested():
+    fenced = manual.blocks("(?!text)[a-z]+")
+    commands = [code for code in fenced if set(code.splitlines()) <= set(COMMANDS)]
+    others = [code for code in fenced if code not in (*SNIPPETS, *commands)]
+    starts = {next(filter(code.startswith, RUN_BY), code) for code in others}
+    assert starts == set(RUN_BY)
 
 
 @pytest.mark.parametrize("code", SNIPPETS, ids=range(len(SNIPPETS)))
@@ -53,45 +51,44 @@ def test_snippet(working, code):
 @pytest.mark.parametrize("line", COMMANDS)
 def test_command(working, line):
     working.write(working.home / "app.py", "import onnxruntime")
+    image = {"x": (1, 3, 48, "width")}
+    node = models.helper.make_node("Abs", ["x"], ["y"])
+    models.save(models.build([node], image, {"y": image["x"]}), working, "ocr.onnx")
     words = shlex.split(line, comments=True)[1:]
     done = working.tune_once(*words[1:]) if words[0] == "tune" else working.cli(*words)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_gunicorn(recipes):
-    command = [recipes.python, "-m", "gunicorn", "--preload", "-b", "unix:socket", "service:app"]
-    env = {**recipes.env, "HOME": str(recipes.home), "XDG_RUNTIME_DIR": str(recipes.home)}
-    with subprocess.Popen(command, cwd=recipes.home, env=env) as server:
+def test_library_guide_quotes_the_example():
+    [settings] = manual.blocks("toml", "library.md")
+    assert settings in (EXAMPLE / "pyproject.toml").read_text(encoding="utf-8")
+    for code in manual.blocks("python", "library.md"):
+        name, _, quoted = code[len("# ") :].partition("\n")
+        assert quoted in (EXAMPLE / name).read_text(encoding="utf-8")
+
+
+def test_targets(working):
+    working.write(working.home / "pyproject.toml", *manual.blocks("toml", "fix.md"))
+    target = json.loads(working.cli("check", "--json").stdout)["target"]
+    assert [gpu["compute_capability"] for gpu in target["gpus"]] == ["7.5", "8.9"]
+
+
+def test_service_under_gunicorn(working):
+    working.borrow_all()
+    working.write(working.home / "service.py", manual.file("service.py"))
+    command = [working.python, "-m", "gunicorn", "--preload", "-b", "unix:socket", "service:app"]
+    env = {**working.env, "HOME": str(working.home), "XDG_RUNTIME_DIR": str(working.home)}
+    with subprocess.Popen(command, cwd=working.home, env=env) as server:
         try:
-            assert ask(recipes.home / "socket", server).endswith(CUDA)
+            assert ask(working.home / "socket", server).endswith("\nok")
         finally:
             server.terminate()
-    assert server.pid not in {pid for pid, _, _ in recipes.driver_calls()}
+    assert server.pid not in {pid for pid, _, _ in working.driver_calls()}
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_multiprocessing(recipes, method):
-    choose = f"    multiprocessing.set_start_method({method!r})\n    ortboot.preload()"
-    recipes.write(
-        recipes.home / "pool.py", FILES["pool.py"].replace("    ortboot.preload()", choose)
-    )
-    assert recipes.command(recipes.python, "pool.py").stdout == f"{[CUDA] * 4}\n"
-
-
-def test_error_in_a_pools_worker_reaches_the_parent(recipes):
-    failed = recipes.command(recipes.python, "pool.py", CUDA_VISIBLE_DEVICES="")
-    assert failed.stderr.endswith("Fix:\n  unset CUDA_VISIBLE_DEVICES\n")
-
-
-def test_one_worker_for_each_gpu(recipes):
-    done = [recipes.command(recipes.python, "worker.py", LOCAL_RANK=rank) for rank in range(3)]
-    assert [each.stdout for each in done] == ["0\n", "1\n", ""]
-    assert "[bad-device-id]" in done[2].stderr and recipes.contexts() == [0, 1]
-
-
-def test_liveness_probe(recipes):
+def test_service_notices_a_lost_context(working):
     def program():
-        from health import app
+        from service import app
 
         def probe():
             statuses = []
@@ -102,62 +99,30 @@ def test_liveness_probe(recipes):
         os.environ["FAKE_FAULT"] = "710"
         return healthy, probe()
 
-    assert recipes.run(program) == [["200 OK", "ok"], ["503 Service Unavailable", "context-lost"]]
+    working.write(working.home / "service.py", manual.file("service.py"))
+    assert working.run(program) == [["200 OK", "ok"], ["503 Service Unavailable", "context-lost"]]
 
 
-@pytest.mark.large
-def test_ray(recipes):
-    if not importlib.util.find_spec("ray") or recipes.command(*offline.WRAPPER, "true").returncode:
-        pytest.skip("needs Ray, and unshare to keep it off the network")
-
-    def run_the_recipe():
-        import ray
-
-        names = {"__name__": "__main__"}
-        exec(Path("actors.py").read_text(), names)
-        for model in names["models"]:
-            ray.kill(model)
-
-    def program():
-        import ray
-
-        with tempfile.TemporaryDirectory() as folder:
-            ray.init(
-                address="local",
-                num_cpus=2,
-                num_gpus=1,
-                include_dashboard=False,
-                object_store_memory=10**8,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=folder,
-            )
-            run_the_recipe()
-            Path("model.onnx").write_text("version https://git-lfs")
-            run_the_recipe()
-            ray.shutdown()
-
-    script = recipes.script(program)
-    done = recipes.command(*offline.WRAPPER, recipes.python, script, RAY_USAGE_STATS_ENABLED=0)
-    assert f"{[CUDA] * 2}\n" in done.stdout and "bad-model ('git -C " in done.stdout, done.stderr
+def test_one_worker_for_each_gpu(working):
+    code = manual.file("worker.py")
+    done = [working.command(working.python, "-c", code, LOCAL_RANK=rank) for rank in range(3)]
+    assert [each.stdout for each in done] == ["0\n", "1\n", ""]
+    assert "[bad-device-id]" in done[2].stderr and working.contexts() == [0, 1]
 
 
 def test_every_code_has_an_entry():
-    entries = re.findall(r"^## `(.*)`", page("troubleshooting.md"), re.M)
+    entries = re.findall(r"^## `(.*)`", manual.page("errors.md"), re.M)
     assert sorted(entries) == sorted(CODES)
 
 
-def test_options_page_agrees_with_the_table():
-    listed = {
-        (name, int(minor or 0))
-        for minor, row in re.findall(r"^\| (?:1\.(\d+)|all) \|(.*)", page("options.md"), re.M)
-        for name in re.findall(r"`(\w+)`", row)
-    }
-    tables = providers.OPTIONS.values()
-    assert listed == {(name, option.since) for table in tables for name, option in table.items()}
+def test_comparison_names_every_dependency():
+    settings = (machine.REPO / "pyproject.toml").read_text(encoding="utf-8")
+    names = re.findall(r'"([a-z-]+)', re.search(r"^dependencies = .*", settings, re.M)[0])
+    assert "numpy" in names and all(name in manual.page("comparison.md") for name in names)
 
 
 def test_links_lead_somewhere():
-    for path, text in PAGES.items():
+    for path, text in manual.PAGES.items():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             linked = (path.parent / target if target else path).read_text(encoding="utf-8")
             headings = re.findall(r"^#+ (.*)", linked, re.M)
@@ -168,5 +133,5 @@ def test_links_lead_somewhere():
 def test_layers_are_described_in_the_order_that_is_checked():
     settings = (machine.REPO / "pyproject.toml").read_text(encoding="utf-8")
     layers = re.search(r"^layers = \[(.*?)\]", settings, re.M | re.S)[1]
-    described = re.findall(r"^\| (`_.*?) \|", page("development.md"), re.M)
+    described = re.findall(r"^\| (`_.*?) \|", manual.page("development.md"), re.M)
     assert re.findall(r"`(_\w+)", "".join(described)) == re.findall(r"\b_[a-z]\w+", layers)

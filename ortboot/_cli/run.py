@@ -11,6 +11,7 @@ from ortboot._cli import common
 from ortboot._errors import OrtbootError, bad_option
 from ortboot._explain import ExplainFailures
 from ortboot._gpu import devices
+from ortboot._libraries import load
 from ortboot._patch.api import parse_device_and_options
 from ortboot._run import hook
 from ortboot._run.program import (
@@ -123,8 +124,10 @@ def _read_settings(arguments: argparse.Namespace) -> Settings:
 def _require_gpu(program: Program, flags: Settings) -> None:
     """Raise the error that would keep the program from the GPU, as far as it shows beforehand."""
     with ExplainFailures(flags.libraries):
-        if is_of_another_environment(program):
-            devices.list_gpus()  # Its own files are checked when it imports ONNX Runtime.
+        # Another environment's files are checked when it imports ONNX Runtime. A program with the
+        # TensorRT RTX plugin needs no CUDA provider.
+        if is_of_another_environment(program) or load.resolve(flags.libraries).ort.rtx_cudart:
+            devices.list_gpus()
         else:
             isolated.require_files_and_driver(flags.libraries, flags.device)
 

@@ -1,4 +1,4 @@
-"""Where to look for libraries, and in which order. docs/search.md has the same list."""
+"""Where to look for libraries, and in which order. The manual has the same list."""
 
 from __future__ import annotations
 

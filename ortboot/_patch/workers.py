@@ -51,14 +51,15 @@ def hand_on_settings() -> None:
 
 def _receive(sent: Settings, pickled_override: bytes) -> _Courier:
     """Apply the parent's settings in a worker, and return the courier for its own workers."""
-    own = settings.current  # The main module has been run again, and may have called `patch`.
+    # The main module has been run again. If that has called `patch`, it had this process in mind.
+    if settings.current is not settings.of_run:
+        return _Courier()
     try:
         override_cpu = pickle.loads(pickled_override)
     except Exception:  # It is empty, or names a function that the worker has not defined.
-        override_cpu = own.override_cpu if own else False
-        if not callable(override_cpu):
-            warn(RuntimeWarning(FUNCTION_IS_LOST))
+        override_cpu = False
+        warn(RuntimeWarning(FUNCTION_IS_LOST))
     settings.current = sent._replace(override_cpu=override_cpu)
-    if own is None:
+    if settings.of_run is None:  # Otherwise the hook of `ortboot run` is waiting for the import.
         on_import.patch_when_imported()
     return _Courier()

@@ -92,8 +92,8 @@ def _report_problems(loaded: Resolution, fallback: Fallback | None) -> None:
     failure = Failure(loaded.problems[0])
     if fallback:
         _fallback.announce(fallback, failure, loaded.request, NO_SESSION_ON_GPU)
-    elif settings.of_run:  # That command could not see this Python's files before it started.
-        raise failure
+    elif settings.of_run and loaded.blocking_problems:
+        raise failure  # `ortboot run` could not see this Python's files before it started.
     else:
         warn(RuntimeWarning(f"{NO_SESSION_ON_GPU}: {error_for(failure, loaded.request)}"))
 

@@ -1,3 +1,9 @@
+"""The GPU tests use the Python that runs them.
+
+It needs onnxruntime-gpu, pytest, onnx, torch, torchvision, CuPy, JAX, RapidOCR 3.10 and fastembed.
+With -n, leave out the tests that are marked `alone`, and run those afterwards.
+"""
+
 import os
 import shutil
 import subprocess

@@ -8,7 +8,6 @@ import ctypes
 import glob
 import json
 import os
-import re
 import signal
 import sys
 import threading
@@ -17,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import machine, models, native, ocr
+from support import manual, models, native, ocr
 from support.inside import attempt, in_a_fork, mapped
 from support.ocr import read_with_rapidocr
 from support.process import told
@@ -45,8 +44,7 @@ def use(session):
 
 
 def test_readmes_first_example(gpu):
-    readme = (machine.REPO / "README.md").read_text(encoding="utf-8")
-    example = re.search(r"^```python\n(.*?)^```", readme, re.M | re.S)[1]
+    [example] = manual.blocks("python", "README.md")
 
     def program():
         names = {"__name__": "__main__"}
@@ -479,9 +477,9 @@ def test_names_are_settled_without_starting_cuda_and_the_doctor_gives_the_uuid(g
 
 
 def test_worker_recipe_under_torchrun(gpu):
-    recipe = (machine.REPO / "docs/recipes.md").read_text().partition("# worker.py")[2]
-    (gpu.home / "worker.py").write_text(recipe.partition("```")[0])
+    (gpu.home / "worker.py").write_text(manual.file("worker.py"))
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
+    torchrun.append(f"--master-port={20000 + os.getpid() % 10000}")  # Two suites may run at once.
     done = gpu.command(gpu.python, *torchrun, "worker.py")
     assert done.stdout == "0\n", done.stderr
 

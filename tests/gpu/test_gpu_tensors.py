@@ -1,11 +1,10 @@
 """Tensors of torch, CuPy and other libraries in `run`, on a real GPU, with and without graphs."""
 
 import gc
-import re
 import types
 
 import pytest
-from support import machine, models
+from support import manual, models
 from support.running import captures, failure_of, watch
 
 import ortboot
@@ -38,8 +37,7 @@ def by_interface(array):
 
 
 def test_example_of_the_manual(gpu):
-    page = (machine.REPO / "docs" / "running.md").read_text(encoding="utf-8")
-    [example] = re.findall(r"^# tensors.py\n(.*?)^```", page, re.M | re.S)
+    example = manual.file("tensors.py")
     models.save(models.absolute(), gpu)
     assert gpu.run(example + "tell([y.is_cuda, y.sum().item()])") == [True, 64]
 

@@ -1,4 +1,4 @@
-"""A Windows CPython under Wine, from conda-forge. Wine is not Windows; see docs/support.md."""
+"""A Windows CPython under Wine, from conda-forge. Wine is not Windows; the manual says so."""
 
 import ctypes
 import functools

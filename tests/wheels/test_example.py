@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support import machine, stacks
+from support import machine, manual, stacks
 from support.stacks import Stack
 
 pytestmark = pytest.mark.wheels
@@ -31,3 +31,12 @@ def test_it_runs_silently_with_no_gpu(home, source):
     assert (
         "3 passed, 1 skipped" in stack.command(stack.python, "-m", "pytest", "test_edges.py").stdout
     )
+
+
+def test_guides_commands_in_a_clone(home):
+    for name in ("pyproject.toml", "README.md", "ortboot", "examples"):
+        (home / name).symlink_to(machine.REPO / name)
+    stack = Stack(home, "pip", with_ortboot=False)
+    [lines] = manual.blocks("sh", "library.md")
+    done = stack.command("bash", "-ec", f". venv/bin/activate\n{lines}")
+    assert done.stdout.endswith("CPUExecutionProvider\n"), done.stderr

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import machine, stacks
+from support import machine, manual, stacks
 from support.process import Environment, codes
 from support.stacks import Stack
 
@@ -316,16 +316,21 @@ def test_torch_for_cuda_13_on_a_cuda_12_driver(home):
     assert "before importing torch" in late["text"] and late["fix"] == []
 
 
-def manual(page, language):
-    text = (machine.REPO / page).read_text(encoding="utf-8")
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+def test_guide_to_fixing_a_project(home):
+    app = project(home, "onnxruntime")
+    app.env["UV_PYTHON"] = machine.python("3.11")
+    [lines] = manual.blocks("sh", "fixing-a-project.md")
+    lines = lines.replace("/path/to/ortboot", str(stacks.wheel())).replace(" fix ", " fix --yes ")
+    with machine.lock("uv"):
+        assert "The installation passes." in succeeds(app, "bash", "-ec", lines)
+    assert "[tool.ortboot]" in (home / "pyproject.toml").read_text()
 
 
 def test_readmes_first_command_with_no_gpu(home):
     for name in ("pyproject.toml", "README.md", "ortboot"):
         (home / name).symlink_to(machine.REPO / name)
     clone = stacks.with_tools(Environment(home, home / ".venv/bin/python"))
-    said = succeeds(clone, "bash", "-c", manual("README.md", "sh")[0])
+    said = succeeds(clone, "bash", "-c", manual.blocks("sh", "README.md")[0])
     assert "ONNX Runtime works on the CPU" in said and not list(home.glob(".venv/lib/*/*/nvidia*"))
 
 
@@ -367,7 +372,7 @@ def make_context(home):
 @pytest.mark.large
 def test_manuals_dockerfile_for_pip(home):
     (make_context(home) / "requirements.txt").write_text("fastembed  # for the embeddings\n")
-    image, command = build_image(home, manual("docs/installing.md", "dockerfile")[0])
+    image, command = build_image(home, manual.blocks("dockerfile")[0])
     assert "nvidia/cudnn/lib/libcudnn.so.9" in succeeds(image, *command)
 
     for options in ([], ["--upgrade", "--upgrade-strategy=eager"]):
@@ -384,7 +389,7 @@ def test_manuals_dockerfile_for_uv(home):
     succeeds(app, "uv", "add", "--no-workspace", "./ortboot")
     run_ortboot(app, "fix", "--yes", *T4_ON_535)
     shutil.rmtree(app.home / ".venv")
-    image, command = build_image(home, manual("docs/installing.md", "dockerfile")[1])
+    image, command = build_image(home, manual.blocks("dockerfile")[1])
     assert "nvidia/cudnn/lib/libcudnn.so.9" in succeeds(image, *command)
 
 

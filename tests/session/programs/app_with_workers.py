@@ -16,9 +16,12 @@ def is_the_model(path):
     return path == "model.onnx"
 
 
+def has_imported_ort():
+    return "onnxruntime" in sys.modules
+
+
 def cuda_options(provider=CPU):
     """Return CUDA's options for a session that asks for that provider, or None on the CPU."""
-    assert "onnxruntime" not in sys.modules, "a worker may have variables to set first"
     import onnxruntime
 
     session = onnxruntime.InferenceSession("model.onnx", providers=[provider])
@@ -38,6 +41,7 @@ def main(variant):
         in_a_worker(int)  # A fork server is now running, and knows nothing of the patch.
         options = {"gpu_mem_limit": "1K", "user_compute_stream": 1234}
         ortboot.patch(1, override_cpu=is_the_model, provider_options=options)
+        assert not in_a_worker(has_imported_ort), "a worker may have variables to set first"
         return in_a_worker(in_a_worker, cuda_options)
     if variant == "lambda":
         ortboot.patch(1, override_cpu=lambda path: True)
