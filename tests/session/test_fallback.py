@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import warnings
 
 import pytest
@@ -108,10 +109,16 @@ def test_auto_is_silent_with_no_gpu_and_the_cpu_wheel(world):
     assert outcomes_of_auto(world.add_cpu_ort()) == [[[CPU], []]] * 3
 
 
+def test_auto_is_silent_on_a_mac(world):
+    def program(way):
+        sys.platform = "darwin"
+        return outcome(WAYS[way], fallback="auto")
+
+    assert run_each(world.add_cpu_ort(), program, range(3), import_ort=True) == [[[CPU], []]] * 3
+
+
 def test_auto_with_no_gpu_loads_no_library_and_plans_no_fix(world):
     def program(way):
-        import sys
-
         result = outcome(WAYS[way], "auto", fallback="auto")
         slow = {"ortboot._advice", "ortboot._system.child"} & set(sys.modules)
         return result, nvidia_libraries(), list(slow)

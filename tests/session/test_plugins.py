@@ -216,6 +216,7 @@ def test_tensorrt_rtx_needs_no_cuda_provider(cpu_wheel):
 
     plugin.add_rtx(cpu_wheel.site, cuda=12)  # A machine's own CUDA 13 could hide a fault.
     assert cpu_wheel.run(program) == [[RTX, CPU], [RTX, CPU], "ort-cpu-only"]
+    assert cpu_wheel.cli("run", cpu_wheel.script(program)).returncode == 0
 
 
 def test_runtime_for_tensorrt_rtx_comes_from_a_wheel_before_its_own_copy(cpu_wheel):

@@ -216,9 +216,10 @@ def test_run_keeps_arguments_and_exit_status(working):
         print(provider_loads(), sys.argv[1:])
         sys.exit(7)
 
-    script = working.script(app)
+    script, driver = working.script(app), spelt(working.home / "driver")
+    assert "[driver-missing]" in working.cli("run", script).stderr
     for how in ([], ["python"]):
-        done = working.cli("run", *how, script, "a b")
+        done = working.cli("run", *how, script, "a b", WINEPATH=driver)
         assert done.returncode == 7 and "True ['a b']" in done.stdout, done.stderr
     assert working.cli("run", "no-such-command").returncode == 127
 
