@@ -186,7 +186,7 @@ def test_name_that_fits_no_gpu_is_a_finding(three):
 @pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"])
 def test_uuid_is_looked_up_again_once_the_numbers_may_have_changed(monkeypatch, variable):
     listings = iter([[Gpu(number, "T4", 75, f"GPU-{FIRST}")] for number in (0, 1)])
-    monkeypatch.setattr(devices, "_list_gpus", lambda name: devices.Listing(next(listings), {}))
+    monkeypatch.setattr(devices, "_ask_driver", lambda _: devices.Listing(next(listings), {}))
     monkeypatch.setattr(devices.state, "chosen_gpus", {})
     numbers = []
     for value in ("one", "one", "another"):

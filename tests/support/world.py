@@ -112,6 +112,9 @@ class World(Environment):
 
     def _copy_ort(self, for_gpu):
         template = _ort_template(for_gpu)
+        # Copying onto an earlier copy's links would write into the real package.
+        for link in filter(Path.is_symlink, [*self.capi.parent.rglob("*")]):
+            link.unlink()
         shutil.copytree(template, self.capi.parent, symlinks=True, dirs_exist_ok=True)
 
     def add_cpu_ort(self):
