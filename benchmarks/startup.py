@@ -52,11 +52,16 @@ SLOW_PEER = "`import torch`"  # gets a third of the rounds
 RESULT = "import numpy; session.run(None, {'x': numpy.ones(SHAPE, 'float32')})"
 
 
-def start(code, *arguments, path=()):
+def environment(path=()):
     entries = [*path, str(REPO), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(entries), "ORT_DISABLE_TELEMETRY": "1"}
     # An image may have no bytecode, and a slow import of NumPy would flatter ortboot.
     env.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(REPO / "build" / "bytecode"))
+    return env
+
+
+def start(code, *arguments, path=()):
+    env = environment(path)
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen([sys.executable, "-c", code, *arguments], env=env, text=True, **pipes)
 
@@ -176,6 +181,19 @@ def first_result(models, rounds, evicted):
     table(title, ["Model", "Way", "ms", "Ratio", *memory], rows)
 
 
+def command(rounds):
+    lines = {
+        "`python -c pass`": [],
+        "The same under `ortboot run`": ["-m", "ortboot", "run", "python"],
+    }
+    runs = {way: [] for way in lines}
+    for _, way in in_turns(lines, rounds + 1):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, *lines[way], "-c", "pass"], env=environment(), check=True)
+        runs[way].append((time.perf_counter() - began) * 1000)
+    table("Starting a program", ["Way", "ms"], [[way, spread(ms[1:])] for way, ms in runs.items()])
+
+
 def later(models, rounds):
     rows = []
     for name, model in models.items():
@@ -247,7 +265,8 @@ def crowd(folder, packages, entries):
 
 
 def main():
-    parts = ["no-gpu", "loading", "orders", "warm", "evicted", "widths", "later", "probe"]
+    without_models = {"no-gpu": no_gpu, "loading": loading, "command": command}
+    parts = [*without_models, "orders", "warm", "evicted", "widths", "later", "probe"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=7)
@@ -258,11 +277,8 @@ def main():
         parser.error(f"the parts are {', '.join(parts)}")
     began = time.monotonic()
     for part in arguments.parts or parts:
-        if part == "no-gpu":
-            no_gpu(arguments.rounds)
-            continue
-        if part == "loading":
-            loading(arguments.rounds)
+        if part in without_models:
+            without_models[part](arguments.rounds)
             continue
         if part == "widths":
             widths(arguments.folder, arguments.rounds)
