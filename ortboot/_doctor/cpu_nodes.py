@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple, Sequence
 
-from ortboot._data.providers import CPU, DYNAMIC_QUANTISATION_OPERATORS
+from ortboot._data.providers import DYNAMIC_QUANTISATION_OPERATORS
 from ortboot._data.releases import FIRST_TO_KEEP_PLANS, FIRST_WITH_CUDNN_PLANS, PLANS_KEPT
 from ortboot._doctor import placement
 from ortboot._doctor.placement import UNNAMED_OPERATOR, LoadedModel, Node
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from ortboot._session.protocols import Ort
     from ortboot._session.request import SessionRequest
 
+LACKS_COPIES = (
+    "This .ort model has no copies between the CPU and the GPU, so it would crash plain ONNX "
+    "Runtime. ortboot's sessions load it as ONNX, which adds them."
+)
 OLDEST_ONNX = (1, 14)  # The extra `onnx` has the same bound.
 # ONNX Runtime puts Casts around a node that the CPU cannot run in float16. Their names start so.
 ADDED_CAST_PREFIX = "Inserted"
@@ -104,9 +108,8 @@ def explain(ort: Ort, request: SessionRequest, loaded: LoadedModel) -> Explanati
         for (operator, reason), count in Counter(reasons).most_common()
     ]
     operators.sort(key=lambda operator: not operator.costly)
-    on_gpu = {node.operator for provider, node in loaded.placed_nodes if provider != CPU}
-    if any(each.costly for each in operators) and ort_format.lacks_copies(request.model, on_gpu):
-        notes += (ort_format.MAY_CRASH,)
+    if is_ort_format(request.model) and ort_format.try_as_onnx(ort, request).replacement:
+        notes += (LACKS_COPIES,)
     return Explanation(tuple(operators), notes)
 
 

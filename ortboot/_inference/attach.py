@@ -10,13 +10,18 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from ortboot._data.providers import CPU, CUDA, GRAPH_OPTION, STREAM_OPTION
+from ortboot._errors import log
+from ortboot._gpu import devices
 from ortboot._inference import memory
 from ortboot._inference.runner import Runner
-from ortboot._session import construct, create, failures, out_of_memory, runtime, slow_model
+from ortboot._session import construct, create, failures, out_of_memory, runtime, slow_model, state
+from ortboot._session.model import is_ort_format
 from ortboot._system.ort_install import release_of
+from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
     from ortboot._gpu.streams import Stream
+    from ortboot._session.ort_format import Trial
     from ortboot._session.protocols import Ort, Session
     from ortboot._session.request import SessionRequest
 
@@ -32,7 +37,18 @@ RECREATE = "_create_inference_session"
 
 def open_on_gpu(request: SessionRequest, constructor: create.Constructor[Session]) -> Session:
     """Create a session as `create.open_on_gpu` does, and give it a runner."""
-    session, stream = create.open_on_gpu(request, functools.partial(_construct, constructor))
+    with_stream = functools.partial(_construct, constructor)
+    session, stream = create.open_on_gpu(request, with_stream)
+    with defer_signals():
+        is_ort_model = is_ort_format(request.model)
+    if is_ort_model:
+        trial = _try_as_onnx(request)
+        if trial.replacement:
+            log("the .ort model is loaded as ONNX, as it lacks copies between the CPU and the GPU")
+            as_onnx = request._replace(model=trial.replacement)
+            session, stream = create.open_on_gpu(as_onnx, with_stream)
+        else:
+            state.placements[session._sess] = trial.placed
     finish(session, request, stream)
     return session
 
@@ -63,6 +79,14 @@ def runners_method(session: Session, name: str) -> Method | None:
     """Return what serves one of METHODS for a session, or None if ONNX Runtime's own does."""
     method: Method | None = vars(session).get(RUNNERS_METHODS, {}).get(name)
     return method
+
+
+def _try_as_onnx(request: SessionRequest) -> Trial:
+    with defer_signals():
+        from ortboot._session import ort_format  # Few models are in that format.
+
+    on_its_gpu = request.on_gpu(devices.number_of(request.device))
+    return ort_format.try_as_onnx(runtime.imported(), on_its_gpu)
 
 
 def _is_on_cuda(session: Session) -> bool:

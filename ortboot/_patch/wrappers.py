@@ -12,7 +12,7 @@ import functools
 import itertools
 import os
 import threading
-from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, cast
 
 from ortboot import _fallback
 from ortboot._data.providers import CUDA
@@ -119,6 +119,8 @@ def _wrap_create(ort: Ort, original: Function) -> Function:
         plain = construct.plain_view(ort, session)
 
         def initialize(ort: Ort, request: SessionRequest) -> Session:
+            if request.model is not call.model:  # An .ort model has been converted.
+                plain._model_path, plain._model_bytes = None, cast("bytes", request.model)
             # Each attempt leaves a copy of the options here, with its providers added to it.
             plain._sess_options = slow_model.enable_record(ort, request.sess_options)
             original(session, *construct.provider_lists(ort, request.providers), *more, **keywords)

@@ -1,55 +1,76 @@
 """Models in ONNX Runtime's own format, whose files end in .ort.
 
-ONNX Runtime loads these by a shorter route. It does not record which provider took each node, and
-it adds no nodes to copy data between the providers.
+ONNX Runtime loads these by a shorter route. It does not record which provider took each node. Nor
+does it add nodes that copy data between the providers, so a run dies if a node on the CPU needs
+them. Loading the same model as ONNX shows both.
 """
 
 from __future__ import annotations
 
-import os
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Collection, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, NamedTuple
 
-from ortboot._data.providers import COPY_TO_CPU, COPY_TO_GPU
-from ortboot._session import construct
-from ortboot._session.model import is_ort_format, source_of
-from ortboot._system.signals import defer_signals
+from ortboot._data.providers import COPY_TO_CPU, COPY_TO_GPU, CPU, CUDA, TENSORRT
+from ortboot._errors import Failure, log
+from ortboot._session import construct, failures, slow_model, state
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort, Providers, Session, SessionOptions
+    from ortboot._session.protocols import Ort, Session
+    from ortboot._session.request import SessionRequest
 
-MAY_CRASH = (
-    "ONNX Runtime adds no copies between the CPU and the GPU to an .ort model, so a run may crash. "
-    "Use the .onnx original."
-)
+# The other options of CUDA have no say in where a node runs, and some must not be used twice.
+OPTIONS_OF_A_TRIAL = ("device_id", "enable_cudnn")
 
 
-def lacks_copies(model: str | bytes, gpu_operators: Collection[str]) -> bool:
-    """Return whether a model's nodes on the CPU have no way to exchange data with the GPU's.
+class Trial(NamedTuple):
+    """What an .ort model has shown as ONNX.
 
-    A file that was saved from a session on the GPU has the copies that it needs.
+    Attributes:
+        placed: The provider and the operator of each node, if ONNX Runtime records them.
+        replacement: The model as ONNX if it cannot run without copies, and otherwise None.
     """
-    has_copies = COPY_TO_CPU in gpu_operators or COPY_TO_GPU in gpu_operators
-    return bool(gpu_operators) and not has_copies and is_ort_format(model)
+
+    placed: list[tuple[str, str]]
+    replacement: bytes | None = None
 
 
-def options_for_same_nodes(ort: Ort, session: Session) -> SessionOptions:
-    """Return options with which a session's model is loaded again, quietly and unchanged."""
-    options = construct.plain_options(ort, session.get_session_options())
+def try_as_onnx(ort: Ort, request: SessionRequest) -> Trial:
+    """Convert a request's model and load the result, which takes two short-lived sessions.
+
+    The log would tell where the nodes are too, but reading it takes stderr away from the program.
+    """
+    if TENSORRT in request.providers:  # It would build its engines again.
+        return Trial([])
+    try:
+        with state.gate.shared(), TemporaryDirectory(prefix="ortboot-") as folder:
+            converted, as_loaded = Path(folder, "converted.onnx"), Path(folder, "loaded.onnx")
+            _load_and_save(ort, request, converted)
+            session = _load_and_save(ort, request._replace(model=str(converted)), as_loaded)
+            onnx = converted.read_bytes()
+            needs_copies = _count_copies(as_loaded.read_bytes()) > _count_copies(onnx)
+            return Trial(slow_model.placed_operators(session), onnx if needs_copies else None)
+    except Exception as error:
+        # The caller's session may well work, so a full disk or a custom operator must not spoil it.
+        if not isinstance(error, (OSError, Failure)) and not failures.is_from_ort(error):
+            raise
+        log(f"the .ort model cannot be tried as ONNX: {error}")
+        return Trial([])
+
+
+def _load_and_save(ort: Ort, request: SessionRequest, path: Path) -> Session:
+    """Load a model quietly and with no optimisation, and have its graph saved as ONNX."""
+    options = construct.plain_options(ort, request.sess_options)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = construct.LOG_ONLY_FATAL
-    return options
+    options.optimized_model_filepath = str(path)
+    cuda = {
+        name: value for name, value in request.providers[CUDA].items() if name in OPTIONS_OF_A_TRIAL
+    }
+    providers = {CUDA: cuda, CPU: {}}
+    return construct.session(ort, request.model, slow_model.enable_record(ort, options), providers)
 
 
-@contextmanager
-def onnx_copy(ort: Ort, session: Session, providers: Providers) -> Iterator[str]:
-    """Have ONNX Runtime save a session's model as a temporary ONNX file, and yield its path."""
-    with defer_signals():
-        from tempfile import TemporaryDirectory
-
-        scratch = TemporaryDirectory(prefix="ortboot-")
-    with scratch as folder:
-        options = options_for_same_nodes(ort, session)
-        options.optimized_model_filepath = os.path.join(folder, "copy.onnx")
-        construct.session(ort, source_of(session), options, providers)
-        yield options.optimized_model_filepath
+def _count_copies(onnx: bytes) -> int:
+    """Count the operators' names, which protobuf stores as plain text."""
+    return onnx.count(COPY_TO_CPU.encode()) + onnx.count(COPY_TO_GPU.encode())

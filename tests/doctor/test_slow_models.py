@@ -208,8 +208,8 @@ def test_nodes_of_an_ort_file_are_counted(reports):
     assert causes(reports["shape arithmetic.ort"]) == causes(reports["shape arithmetic"])
 
 
-def test_ort_file_that_lacks_copies_may_crash(reports):
-    assert [name for name in reports if "may crash" in reports[name]["text"]] == ["det.ort"]
+def test_ort_file_that_lacks_copies_is_pointed_out(reports):
+    assert [name for name in reports if "would crash" in reports[name]["text"]] == ["det.ort"]
 
 
 def test_data_type_among_nodes_with_no_names(reports):

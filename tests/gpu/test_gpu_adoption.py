@@ -1,5 +1,6 @@
 """On a real GPU: what libraries call, and programs that know nothing of ortboot."""
 
+import importlib.util
 import json
 import os
 import re
@@ -74,7 +75,8 @@ def test_run_checks_the_driver_first_and_shows_each_session(gpu):
 
 
 def test_patch_reaches_fastembeds_workers(gpu):
-    pytest.importorskip("fastembed")
+    if not importlib.util.find_spec("fastembed"):  # Its import would need the libraries here.
+        pytest.skip("needs fastembed")
     from tokenizers import Tokenizer, pre_tokenizers
     from tokenizers.models import WordLevel
 

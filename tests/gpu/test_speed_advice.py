@@ -125,6 +125,30 @@ def test_ort_format(gpu):
     assert gpu.cli("doctor", "--strict", "model.ort").returncode == 0
 
 
+@pytest.mark.parametrize("patched", [False, True])
+def test_ort_format_with_nodes_on_the_cpu_gives_the_cpus_result(gpu, patched):
+    """Plain ONNX Runtime dies of the first two, as it adds no copies to such a model."""
+
+    def distance(name):
+        import numpy
+
+        path = save_as_ort(f"{name}.onnx")
+        if patched:
+            ortboot.patch()
+        create = sys.modules["onnxruntime"].InferenceSession if patched else ortboot.create_session
+        sessions = [create(path), ortboot.create_session(path, "cpu")]
+        ortboot.require_gpu(sessions[0])
+        random = numpy.random.default_rng(0).random
+        feed = {each.name: random(each.shape, "float32") for each in sessions[0].get_inputs()}
+        actual, expected = (session.run(None, feed)[0] for session in sessions)
+        return float(abs(actual - expected).max())
+
+    models.save(models.pooling(opset=22), gpu, "heavy.onnx")
+    models.save(models.half_on_the_cpu(), gpu, "light.onnx")
+    models.save(models.pooling(opset=21), gpu, "none.onnx")
+    assert max(gpu.run(lambda: [distance(name) for name in ("heavy", "light", "none")])) < 0.01
+
+
 def test_quantised_encoder(gpu, exported):
     path = exported("encoder-int8")
     costly = [each for each in gpu.doctor(path)["cpu_operators"] if each["costly"]]

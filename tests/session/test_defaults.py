@@ -136,10 +136,23 @@ def test_ort_format_is_warned_of_as_onnx_is(provider):
     for name in ("pool.onnx", "copies.onnx"):
         models.save(models.pooling(opset=22), provider, name)
     det, pool, harmless, with_copies, from_bytes, without_a_folder = provider.run(program)
-    assert "'det.ort' has every node on the CPU" in det and "crash" not in det
-    assert all("(MaxPool 1)" in each and "may crash" in each for each in (pool, from_bytes))
-    assert "(MaxPool 1)" in with_copies and "crash" not in with_copies
+    assert "'det.ort' has every node on the CPU" in det
+    assert all("(MaxPool 1)" in each for each in (pool, from_bytes, with_copies))
     assert harmless == without_a_folder == ""
+
+
+def test_ort_format_is_loaded_as_onnx_only_if_it_lacks_copies(provider):
+    def program():
+        paths = [save_as_ort(f"{name}.onnx") for name in ("half", "model")]
+        paths.append(save_as_ort("copies.onnx", [CUDA, CPU]))
+        ortboot.patch()
+        sessions = [make(path) for make in (created, constructed) for path in paths]
+        return [session._model_path for session in sessions]
+
+    models.save(models.with_shape_arithmetic(), provider)
+    for name in ("half.onnx", "copies.onnx"):
+        models.save(models.half_on_the_cpu(), provider, name)
+    assert provider.run(program) == [None, "model.ort", "copies.ort"] * 2
 
 
 @newest
