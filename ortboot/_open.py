@@ -69,7 +69,7 @@ def _check(arguments: Arguments) -> None:
 def _request_for(arguments: Arguments, given: GivenOptions) -> SessionRequest:
     """Return the checked request. It has no CUDA if a fallback makes that not worth trying."""
     fallback = arguments.fallback
-    use_cuda = not (fallback and (given.lists_only_others or _fallback.skips_gpu(fallback)))
+    use_cuda = not (fallback and (given.lacks_cuda or _fallback.skips_gpu(fallback)))
     defaults = settings.NO_SETTINGS if arguments.has_own_providers else settings.in_force()
     with defer_signals():
         model, release = to_path_or_bytes(arguments.model), installed_release()
@@ -92,11 +92,12 @@ def _request_for(arguments: Arguments, given: GivenOptions) -> SessionRequest:
 
 
 def _open(request: SessionRequest, arguments: Arguments, given: GivenOptions) -> Session:
+    """Try the GPU if the request has it, and otherwise or after a failure the CPU."""
     if request.device == CPU_DEVICE:
         return create.open_on_cpu(request)
     if CUDA not in request.providers and not arguments.has_own_providers:
         session = create.open_on_cpu(request)
-        if given.lists_only_others:
+        if given.lacks_cuda:
             _fallback.announce_list_without_cuda(arguments.fallback, request)
         return session
     try:

@@ -125,7 +125,7 @@ class GivenOptions(NamedTuple):
     unassigned: Items  # These options name no provider.
 
     @property
-    def lists_only_others(self) -> bool:
+    def lacks_cuda(self) -> bool:
         """Whether there are providers, but neither CUDA nor TensorRT."""
         return bool(self.providers) and not any(name in OPTIONS for name in self.providers)
 
@@ -190,7 +190,7 @@ def build(
     device = _one_device(device_id, checked.values(), default=defaults.device or 0)
 
     providers = {name: {str(key): str(value) for key, value in items[name]} for name in names}
-    may_lack_cuda = given.lists_only_others and (device == CPU_DEVICE or not use_cuda)
+    may_lack_cuda = given.lacks_cuda and (device == CPU_DEVICE or not use_cuda)
     first_gpu = 0 if may_lack_cuda else _index_of_first_gpu_provider(names)
     if device == CPU_DEVICE:
         return SessionRequest(device, LibraryRequest()).on_cpu()

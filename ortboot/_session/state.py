@@ -103,7 +103,7 @@ class SessionGate:
 # A forked child keeps what other processes have found: this flag, and a part of each record.
 child_has_crashed = False
 _records: dict[tuple[int, Hashable], GpuRecord] = {}
-# For each native session of an .ort model, this has the provider and the operator of each node.
+# For each native session of an .ort model, this has what `ort_format` has found of its nodes.
 placements: weakref.WeakKeyDictionary[object, list[tuple[str, str]]] = weakref.WeakKeyDictionary()
 
 # A forked child gets these afresh, as it has none of the threads and no context on any GPU.
