@@ -34,10 +34,16 @@ NO_EXECUTABLE_STACK = "cannot enable executable stack"
 PERMISSION_REMEDY = "Have its owner grant access, as with `chmod -R a+rX`."
 NOEXEC_REMEDY = "Mount it without noexec, or move the environment to another file system."
 
+# Reporting a lack of memory takes some. These pages are never touched, so they cost only addresses.
+_reserve = [bytes(2 * MIB)]
+
 
 def from_exception(exception: BaseException | None) -> Problem | None:
     """Return the problem for an exception that shows a lack of memory or descriptors, or None."""
-    if isinstance(exception, MemoryError):
+    # Python 3.11 can raise a SystemError too, when it has no memory at all.
+    is_starved = isinstance(exception, SystemError) and not can_allocate(MIB)
+    if isinstance(exception, MemoryError) or is_starved:
+        _reserve.clear()
         return out_of_memory()
     if isinstance(exception, ImportError):  # An extension module could not be loaded.
         return from_message(str(exception), exception.path or "")

@@ -102,6 +102,18 @@ def test_under_a_limit_the_driver_starts_after_the_imports(working):
     assert working.run(program) == [False]
 
 
+def test_system_error_is_a_lack_of_memory_only_if_there_is_none(world):
+    def program():
+        from ortboot._system import limits
+
+        with_memory = limits.from_exception(SystemError())
+        allow_memory(0)
+        return with_memory, limits.from_exception(SystemError()).code, limits.can_allocate(2**20)
+
+    (world.site / "coverage.pth").unlink(missing_ok=True)
+    assert world.run(program) == [None, "process-limit", True], "the reserve is free for the report"
+
+
 def test_no_memory_left_at_all_is_no_hang(working):
     (working.site / "coverage.pth").unlink(missing_ok=True)  # Measuring would need memory.
 
