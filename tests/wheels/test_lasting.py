@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import machine, manual, stacks
+from support import machine, manual, native, stacks
 from support.process import Environment, codes
 from support.stacks import Stack
 
@@ -359,6 +359,12 @@ def build_image(home, dockerfile):
     return image, json.loads(rest)
 
 
+def assert_starts_only_with_a_gpu(image, command):
+    assert "[driver-missing]" in image.command(*command).stderr
+    driver = native.driver(image.home / "driver").parent  # This is what `--gpus all` brings.
+    assert "nvidia/cudnn/lib/libcudnn.so.9" in succeeds(image, *command, LD_LIBRARY_PATH=driver)
+
+
 def make_context(home):
     """Write an application that uses fastembed, with a clone of ortboot beside it."""
     clone = home / "context/ortboot"
@@ -373,7 +379,7 @@ def make_context(home):
 def test_manuals_dockerfile_for_pip(home):
     (make_context(home) / "requirements.txt").write_text("fastembed  # for the embeddings\n")
     image, command = build_image(home, manual.blocks("dockerfile")[0])
-    assert "nvidia/cudnn/lib/libcudnn.so.9" in succeeds(image, *command)
+    assert_starts_only_with_a_gpu(image, command)
 
     for options in ([], ["--upgrade", "--upgrade-strategy=eager"]):
         succeeds(image, "pip", "install", *options, "-r", "requirements.txt")
@@ -390,7 +396,7 @@ def test_manuals_dockerfile_for_uv(home):
     run_ortboot(app, "fix", "--yes", *T4_ON_535)
     shutil.rmtree(app.home / ".venv")
     image, command = build_image(home, manual.blocks("dockerfile")[1])
-    assert "nvidia/cudnn/lib/libcudnn.so.9" in succeeds(image, *command)
+    assert_starts_only_with_a_gpu(image, command)
 
 
 @pytest.mark.large

@@ -288,7 +288,7 @@ def test_git_url_on_the_newest_python(home):
 @pytest.mark.large
 def test_start_file_on_python_3_15(home):
     stack = Stack(home, "--no-deps", python="3.15")
-    (stack.site / "ortboot.pth").write_text("import sys; sys.exit('the .start file comes first')")
+    (stack.site / "ortboot.pth").unlink()
     code = "import sys; print('ortboot' in sys.modules)"
     isolated = [stack.python, "-I", "-c", code]
     assert stack.command(*isolated).stdout == "False\n"

@@ -218,6 +218,7 @@ def test_run_keeps_arguments_and_exit_status(working):
 
     script, driver = working.script(app), spelt(working.home / "driver")
     assert "[driver-missing]" in working.cli("run", script).stderr
+    native.driver(working.home / "driver", system="windows")
     for how in ([], ["python"]):
         done = working.cli("run", *how, script, "a b", WINEPATH=driver)
         assert done.returncode == 7 and "True ['a b']" in done.stdout, done.stderr
