@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from typing import TYPE_CHECKING, Callable, Iterable, TypeVar
+from typing import TYPE_CHECKING, Callable, Iterable, Sequence, TypeVar
 
 from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS
 from ortboot._errors import Failure, Problem, is_waived, log, printable, waiver_note, warn
 from ortboot._gpu import devices, driver, liveness, startup
-from ortboot._gpu.target import Target, this_python
+from ortboot._gpu.target import Gpu, Target, this_python
 from ortboot._libraries import compatibility, load, restart
 from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._session import (
@@ -109,17 +109,15 @@ def check_driver(resolution: Resolution, device: devices.DeviceChoice | None) ->
         _require(compatibility.driver_problems(resolution, target), target)
 
     gpus = startup.list_gpus()
-    numbers = range(len(gpus)) if device is None else [devices.number_of(device)]
-    if numbers[0] >= len(gpus):
-        raise Failure(compatibility.no_such_gpu(numbers[0], gpus, os.environ))
+    if device is None:
+        device = _first_gpu_that_suits(resolution, target, gpus)
+    device_id = devices.number_of(device)
+    if device_id >= len(gpus):
+        raise Failure(compatibility.no_such_gpu(device_id, gpus, os.environ))
+    target = target.with_gpus(gpus, device_id)
     with defer_signals():
-        for number in numbers:
-            on_this_gpu = target.with_gpus(gpus, number)
-            problems = compatibility.gpu_problems(resolution, on_this_gpu)
-            if not problems:
-                break
-        _require(problems, on_this_gpu)
-    return on_this_gpu
+        _require(compatibility.gpu_problems(resolution, target), target)
+    return target
 
 
 def import_for_any_session(libraries: LibraryRequest) -> tuple[Ort, Resolution]:
@@ -190,6 +188,15 @@ def _check_gpu(ort: Ort, resolution: Resolution, device: devices.DeviceChoice) -
     load.pin(resolution.request)
     state.record_of(device_id).checked[resolution.request] = target
     return target
+
+
+def _first_gpu_that_suits(resolution: Resolution, target: Target, gpus: Sequence[Gpu]) -> int:
+    """Return the number of the first GPU for which the libraries have code, or else 0."""
+    with defer_signals():
+        for gpu in gpus:
+            if not compatibility.gpu_problems(resolution, target.with_gpus(gpus, gpu.id)):
+                return gpu.id
+    return 0
 
 
 def _construct_and_validate(ort: Ort, request: SessionRequest, constructor: Constructor[T]) -> T:

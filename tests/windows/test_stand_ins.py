@@ -220,7 +220,7 @@ def test_run_keeps_arguments_and_exit_status(working):
     assert "[driver-missing]" in working.cli("run", script).stderr
     native.driver(working.home / "driver", system="windows")
     for how in ([], ["python"]):
-        done = working.cli("run", *how, script, "a b", WINEPATH=driver)
+        done = working.cli("run", *how, script, "a b", WINEPATH=driver, FAKE_ARCH=75)
         assert done.returncode == 7 and "True ['a b']" in done.stdout, done.stderr
     assert working.cli("run", "no-such-command").returncode == 127
 
