@@ -119,6 +119,8 @@ def _quantise(source, path):
     import ortboot
 
     ortboot.preload()  # without which some releases cannot be imported
+    import onnx
     from onnxruntime.quantization import quantize_dynamic
 
-    quantize_dynamic(source, path)
+    # Given a path, it would write a file of a fixed name beside it, which processes fight over.
+    quantize_dynamic(onnx.load(source), path)
