@@ -5,12 +5,15 @@ import os
 import re
 import shlex
 import subprocess
+from importlib.metadata import version
 
 import pytest
 from support import machine, manual, models
 from support.process import ask
 
+from ortboot._data.releases import FIRST_TO_LIST_NODES
 from ortboot._errors import CODES
+from ortboot._system.ort_install import release_of
 
 EXAMPLE = machine.REPO / "examples" / "edges"
 # An example that starts with a file's name needs more than to be run.
@@ -50,6 +53,8 @@ def test_snippet(working, code):
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_command(working, line):
+    if "--strict" in line and release_of(version("onnxruntime")) < FIRST_TO_LIST_NODES:
+        pytest.skip("this stand-in cannot hide that its nodes really run on the CPU")
     working.write(working.home / "app.py", "import onnxruntime")
     image = {"x": (1, 3, 48, "width")}
     node = models.helper.make_node("Abs", ["x"], ["y"])

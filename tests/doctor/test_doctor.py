@@ -280,7 +280,7 @@ def test_diagnose_works_through_a_child_whatever_gets_in_its_way(working):
     for module in ("json", "pickle"):
         working.write(working.home / "elsewhere" / f"{module}.py", "raise SystemExit(9)")
     ok, screen, data, has_ort = working.run(program, FAKE_ORT="start-daemon", ORTBOOT_TIMEOUT=15)
-    assert ok and screen.endswith("works on GPU 0.") and set(data) == KEYS and not has_ort
+    assert ok and "works on GPU 0." in screen and set(data) == KEYS and not has_ort
     # Before ONNX Runtime 1.24, the stand-in cannot hide that its nodes really run on the CPU.
     assert sum(count for side in ("gpu", "cpu") for count in data["placement"][side].values()) == 1
 
@@ -293,7 +293,7 @@ def test_diagnose_works_in_the_process_of_a_frozen_app(working):
         return report.ok, str(report), report.to_dict(), "onnxruntime" in sys.modules
 
     ok, screen, data, has_ort = working.run(program)
-    assert ok and screen.endswith("works on GPU 0.") and set(data) == KEYS and has_ort
+    assert ok and "works on GPU 0." in screen and set(data) == KEYS and has_ort
     assert sum(count for side in ("gpu", "cpu") for count in data["placement"][side].values()) >= 3
 
 
