@@ -107,7 +107,7 @@ def examine_the_cpu(question: Question) -> Findings:
     findings, request = no_findings(question), question.request
     try:
         child.report_progress("importing ONNX Runtime", findings)
-        ort = runtime.import_ort(load.load_for_import(request.libraries))
+        ort = create.import_for_cpu(request.libraries)
         child.report_progress("running the smoke model on the CPU", findings)
         smoke.validate_on_cpu(ort)
         findings = Findings(dataclasses.replace(findings.report, smoke="cpu"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
 from typing import Hashable, Mapping, NamedTuple, Sequence, Union
 
 from ortboot._data.libraries import DRIVER_NAMES
@@ -12,7 +11,6 @@ from ortboot._errors import Failure, Problem, bad_option, log, warn
 from ortboot._gpu import driver, startup, state
 from ortboot._gpu.target import Gpu
 from ortboot._system.host import current_host
-from ortboot._system.signals import defer_signals
 
 # This is CUDA's number for a GPU, "auto" or a UUID, which only the driver can place, or "cpu".
 DeviceChoice = Union[int, str]
@@ -75,12 +73,9 @@ def list_gpus(*, with_memory: bool = False, may_start_driver: bool = False) -> L
     """
     if current_host(loaded=()).system not in DRIVER_NAMES:
         raise Failure(Problem("no-device", "There is no CUDA for this system, and so no GPU."))
-    if not (may_start_driver or driver.is_in_use()):
-        with defer_signals():
-            from ortboot._system import child  # It imports subprocess, which is slow.
-        with suppress(child.Unavailable):
-            return child.call(_ask_driver, with_memory, doing="starting the driver")
-    return _ask_driver(with_memory)
+    if may_start_driver:
+        return _ask_driver(with_memory)
+    return startup.call_in_child_unless_started(_ask_driver, with_memory)
 
 
 def with_most_memory(free: Mapping[int, int]) -> int:

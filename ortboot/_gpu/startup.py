@@ -14,8 +14,10 @@ from ortboot._errors import Failure, Problem
 from ortboot._gpu import driver, state
 from ortboot._gpu.target import Gpu
 from ortboot._system import threads
+from ortboot._system.signals import defer_signals
 from ortboot._system.threads import Task
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 
@@ -53,6 +55,19 @@ def call_with_timeout(function: Callable[..., T], *arguments: object) -> T:
     state.tasks.append(task)
     wait_until_idle()
     return task.result()
+
+
+def call_in_child_unless_started(function: Callable[[A], T], argument: A) -> T:
+    """Call a function that starts the driver, so that this process stays safe to fork.
+
+    It is called here if the driver has been started already, or if there can be no child.
+    """
+    if not driver.is_in_use():
+        with defer_signals():
+            from ortboot._system import child  # It imports subprocess, which is slow.
+        with suppress(child.Unavailable):
+            return child.call(function, argument, doing="starting the driver")
+    return function(argument)
 
 
 def is_busy() -> bool:

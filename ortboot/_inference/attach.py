@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from ortboot._data.providers import CPU, CUDA, GRAPH_OPTION, STREAM_OPTION
 from ortboot._errors import log
-from ortboot._gpu import devices
 from ortboot._inference import memory
 from ortboot._inference.runner import Runner
 from ortboot._session import construct, create, failures, out_of_memory, runtime, slow_model, state
@@ -21,7 +20,6 @@ from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
     from ortboot._gpu.streams import Stream
-    from ortboot._session.ort_format import Trial
     from ortboot._session.protocols import Ort, Session
     from ortboot._session.request import SessionRequest
 
@@ -37,18 +35,7 @@ RECREATE = "_create_inference_session"
 
 def open_on_gpu(request: SessionRequest, constructor: create.Constructor[Session]) -> Session:
     """Create a session as `create.open_on_gpu` does, and give it a runner."""
-    with_stream = functools.partial(_construct, constructor)
-    session, stream = create.open_on_gpu(request, with_stream)
-    with defer_signals():
-        is_ort_model = is_ort_format(request.model)
-    if is_ort_model:
-        trial = _try_as_onnx(request)
-        if trial.replacement:
-            log("the .ort model is loaded as ONNX, as it lacks copies between the CPU and the GPU")
-            as_onnx = request._replace(model=trial.replacement)
-            session, stream = create.open_on_gpu(as_onnx, with_stream)
-        else:
-            state.placements[session._sess] = trial.placed
+    session, stream = create.open_on_gpu(request, functools.partial(_construct, constructor))
     finish(session, request, stream)
     return session
 
@@ -81,14 +68,6 @@ def runners_method(session: Session, name: str) -> Method | None:
     return method
 
 
-def _try_as_onnx(request: SessionRequest) -> Trial:
-    with defer_signals():
-        from ortboot._session import ort_format  # Few models are in that format.
-
-    on_its_gpu = request.on_gpu(devices.number_of(request.device))
-    return ort_format.try_as_onnx(runtime.imported(), on_its_gpu)
-
-
 def _is_on_cuda(session: Session) -> bool:
     """Return whether CUDA comes before the CPU among a session's providers."""
     return next((name for name in session.get_providers() if name in (CUDA, CPU)), CPU) == CUDA
@@ -104,6 +83,10 @@ def _construct(
 
         stream = Stream(int(request.device))
         request = request.with_stream_for_graphs(stream.handle)
+    with defer_signals():
+        is_ort_model = is_ort_format(request.model)
+    if is_ort_model:
+        constructor = functools.partial(_construct_from_ort_format, constructor)
     try:
         return constructor(ort, request), stream
     except Exception as error:
@@ -112,6 +95,22 @@ def _construct(
         failures.release_frames(error)
         out_of_memory.free_elsewhere(error, int(request.device))
     return constructor(ort, request), stream
+
+
+def _construct_from_ort_format(
+    constructor: create.Constructor[Session], ort: Ort, request: SessionRequest
+) -> Session:
+    """Try an .ort model as ONNX, and construct the session from whichever form can run."""
+    with defer_signals():
+        from ortboot._session import ort_format  # Few models are in that format.
+
+    trial = ort_format.try_as_onnx(ort, request)
+    if trial.replacement:
+        log("the .ort model is loaded as ONNX, as it lacks copies between the CPU and the GPU")
+        request = request._replace(model=trial.replacement)
+    session = constructor(ort, request)
+    state.placements[session._sess] = trial.placed
+    return session
 
 
 def _add_graphs(runner: Runner, stream: Stream, options: Mapping[str, str]) -> None:

@@ -63,8 +63,7 @@ def patch(
             keep_memory=bool(keep_memory),
         )
     wrappers.install(chosen.over(settings.of_run))
-    with defer_signals():
-        workers.hand_on_settings()
+    workers.hand_on_settings()
 
 
 def unpatch() -> None:

@@ -57,10 +57,10 @@ def find_program(words: Sequence[str], env: Mapping[str, str]) -> Program:
     name = words[0]
     command_env = {**env, "PATH": _path_with_own_scripts(env)}
     command = shutil.which(name, path=command_env["PATH"])
-    if command and not _is_script_for_this_python(name):
-        return Program(command, words, command_env)
-    if _is_script_for_this_python(name) or _only_python_can_run(name):
+    if _is_script_for_this_python(name) or (not command and _only_python_can_run(name)):
         return this_python(["--", *words], env)
+    if command:
+        return Program(command, words, command_env)
     if os.path.lexists(name):  # If this file cannot be executed, the system will say why.
         return Program(os.path.abspath(name), words, command_env)
     if name.lower().endswith(PYTHON_SUFFIXES):  # Python will say that the script is missing.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from typing import Iterable
 
 from ortboot._data.libraries import family_of
@@ -69,12 +68,9 @@ def require_files_and_driver(libraries: LibraryRequest, device: DeviceChoice | N
     This is much quicker than `require_available`. With no device, any one of the GPUs will do.
     """
     _require_sound_files(libraries)
-    if not driver.is_in_use():
-        with suppress(child.Unavailable):
-            question = with_the_same_libraries(libraries), device
-            child.call(_check_driver, question, doing="starting the driver")
-            return
-    _check_driver((libraries, device))
+    startup.call_in_child_unless_started(
+        _check_driver, (with_the_same_libraries(libraries), device)
+    )
 
 
 def problems_of_this_process(device_id: int) -> list[Problem]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ortboot._data.providers import COPY_TO_CPU, COPY_TO_GPU, CPU, CUDA, TENSORRT
 from ortboot._errors import Failure, log
-from ortboot._session import construct, failures, slow_model, state
+from ortboot._session import construct, failures, out_of_memory, slow_model
 
 if TYPE_CHECKING:
     from ortboot._session.protocols import Ort, Session
@@ -38,19 +38,23 @@ class Trial(NamedTuple):
 def try_as_onnx(ort: Ort, request: SessionRequest) -> Trial:
     """Convert a request's model and load the result, which takes two short-lived sessions.
 
-    The log would tell where the nodes are too, but reading it takes stderr away from the program.
+    Call this from a constructor, so that `patch` leaves those sessions alone. The log would tell
+    where the nodes are too, but reading it takes stderr away from the program.
     """
     if TENSORRT in request.providers:  # It would build its engines again.
         return Trial([])
     try:
-        with state.gate.shared(), TemporaryDirectory(prefix="ortboot-") as folder:
+        with TemporaryDirectory(prefix="ortboot-") as folder:
             converted, as_loaded = Path(folder, "converted.onnx"), Path(folder, "loaded.onnx")
             _load_and_save(ort, request, converted)
             session = _load_and_save(ort, request._replace(model=str(converted)), as_loaded)
             onnx = converted.read_bytes()
             needs_copies = _count_copies(as_loaded.read_bytes()) > _count_copies(onnx)
-            return Trial(slow_model.placed_operators(session), onnx if needs_copies else None)
+            placed = list(slow_model.placed_operators(session))
+            return Trial(placed, onnx if needs_copies else None)
     except Exception as error:
+        if out_of_memory.is_shown_by(error):  # The caller frees memory, and has this tried again.
+            raise
         # The caller's session may well work, so a full disk or a custom operator must not spoil it.
         if not isinstance(error, (OSError, Failure)) and not failures.is_from_ort(error):
             raise

@@ -7,7 +7,7 @@ The record of an .ort model stays empty, and `ort_format` makes up for that.
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Iterator
 
 from ortboot._data.providers import CPU, HEAVY_OPERATORS
 from ortboot._errors import SlowModelWarning, printable, warn
@@ -43,15 +43,14 @@ def has_record(session: Session) -> bool:
 
 def operators_of(session: Session, provider: str | None = None) -> set[str]:
     """Return the operators of a provider's nodes, or of all. Without a record there are none."""
-    return {operator for its, operator in placed_operators(session) if provider in (None, its)}
+    return {operator for _, operator in placed_operators(session, provider)}
 
 
 def warn_if_slow(session: Session, model: str | bytes) -> None:
     """Issue a SlowModelWarning if heavy nodes of the model, or all of them, are on the CPU."""
-    placed = placed_operators(session)
-    on_cpu = Counter(operator for provider, operator in placed if provider == CPU)
+    on_cpu = Counter(operator for _, operator in placed_operators(session, CPU))
     heavy = [f"{name} {count}" for name, count in on_cpu.most_common() if name in HEAVY_OPERATORS]
-    if on_cpu and all(provider == CPU for provider, _ in placed):
+    if on_cpu and all(provider == CPU for provider, _ in placed_operators(session)):
         finding = "has every node on the CPU, so the GPU does nothing"
     elif heavy:
         finding = f"has heavy nodes on the CPU ({', '.join(heavy)}), so the GPU may be no faster"
@@ -61,10 +60,17 @@ def warn_if_slow(session: Session, model: str | bytes) -> None:
     warn(SlowModelWarning(printable(f"{describe(model)} {finding}. {referral}")))
 
 
-def placed_operators(session: Session) -> list[tuple[str, str]]:
-    """Return the provider and the operator of each node, or nothing if they cannot be learnt."""
+def placed_operators(session: Session, provider: str | None = None) -> Iterator[tuple[str, str]]:
+    """Yield the provider and the operator of each node of a provider, or of all, if that is known.
+
+    A large model's nodes take milliseconds to list, so only those that are asked for are read.
+    """
     if not has_record(session):
-        return []
+        return
     parts = session.get_provider_graph_assignment_info()
-    recorded = [(part.ep_name, node.op_type) for part in parts for node in part.get_nodes()]
-    return recorded or state.placements.get(session._sess, [])
+    for part in parts:
+        if provider in (None, part.ep_name):
+            yield from ((part.ep_name, node.op_type) for node in part.get_nodes())
+    if not parts:
+        of_trial = state.placements.get(session._sess, [])
+        yield from ((its, operator) for its, operator in of_trial if provider in (None, its))
