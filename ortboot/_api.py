@@ -8,22 +8,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
+from ortboot._advice.explain import ExplainFailures, errors_for
 from ortboot._data.providers import CPU, CUDA
 from ortboot._data.releases import FIRST_WITH_OPTIONS_IN_PROVIDERS
 from ortboot._errors import Failure, bad_option, log, warn
-from ortboot._explain import ExplainFailures, errors_for
 from ortboot._libraries import load
 from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._libraries.plan import Plan as Plan
 from ortboot._system import limits
 from ortboot._system.ort_install import installed_release
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
     import onnxruntime
 
     from ortboot._doctor.report import Report
-    from ortboot._session.request import SessionRequest
+    from ortboot._ort.request import SessionRequest
     from ortboot._types import Device, Fallback, Model, Paths, ProviderOptions, Providers
 
 
@@ -131,7 +130,7 @@ def create_session(
         FallbackWarning: The session has fallen back to the CPU. The warning's `cause` is the error.
         SlowModelWarning: Heavy nodes of the model have no CUDA kernel, and run on the CPU.
     """
-    with ExplainFailures(), defer_signals():
+    with ExplainFailures():
         from ortboot._open import Arguments, open_session
 
     return open_session(
@@ -208,8 +207,7 @@ def providers(
         OrtbootError: An option is wrong, or ONNX Runtime or a library cannot be used.
     """
     with ExplainFailures():
-        with defer_signals():
-            from ortboot import _fallback
+        from ortboot import _fallback
 
         _fallback.check(fallback)
         request = _cuda_request(device_id, options, use_cuda=not _fallback.skips_gpu(fallback))
@@ -242,12 +240,12 @@ def require_gpu(session: onnxruntime.InferenceSession, device_id: Device | None 
     """
     with ExplainFailures():
         _require_session("require_gpu", session)
-        from ortboot._gpu import driver, liveness
-        from ortboot._session import construct
+        from ortboot._gpu import driver
+        from ortboot._ort import construct
 
         wanted = None if device_id is None else _number_of(device_id)
         actual = construct.require_gpu_provider(session, wanted)
-        problems = liveness.problems(actual) if driver.open_if_loaded() else []
+        problems = driver.liveness_problems(actual) if driver.open_if_loaded() else []
         if problems:
             raise Failure(problems[0])
 
@@ -268,8 +266,8 @@ def is_available(device_id: Device = 0) -> bool:
         RuntimeWarning: The answer is False because `device_id` or ORTBOOT_TIMEOUT is wrong.
     """
     try:
-        with defer_signals():
-            from ortboot._session import isolated
+        from ortboot._session import isolated
+
         isolated.require_available(_number_of(device_id))
     except Exception as error:
         if not isinstance(error, Failure) and not limits.from_exception(error):
@@ -294,9 +292,9 @@ def warm_up(device_id: Device = 0) -> None:
         OrtbootError: `device_id` or ORTBOOT_TIMEOUT is wrong.
     """
     with ExplainFailures():
-        with defer_signals():
-            from ortboot._gpu import devices
-            from ortboot._session import head_start, options
+        from ortboot._gpu import devices
+        from ortboot._ort import options
+        from ortboot._session import head_start
 
         device = options.parse_device(device_id)
         if device != devices.CPU_DEVICE:
@@ -330,7 +328,7 @@ def diagnose(
     Raises:
         OrtbootError: An argument is wrong. A fault of the machine goes into the report instead.
     """
-    with ExplainFailures(), defer_signals():
+    with ExplainFailures():
         from ortboot._doctor import diagnosis
 
     question = diagnosis.parse_question(model, device_id, provider_options, search_paths)
@@ -353,14 +351,11 @@ def _cuda_request(
     device_id: Device, options: dict[str, object], use_cuda: bool = True
 ) -> SessionRequest:
     """Check the arguments of `provider_options` and `providers`."""
-    with defer_signals():
-        from ortboot._session import request as requests
+    from ortboot._ort import request as requests
 
-        release = installed_release()
-        given = requests.collect([(CUDA, options)], None)
-        request = requests.build(
-            given, device_id, tensorrt=False, release=release, use_cuda=use_cuda
-        )
+    release = installed_release()
+    given = requests.collect([(CUDA, options)], None)
+    request = requests.build(given, device_id, tensorrt=False, release=release, use_cuda=use_cuda)
     if not release:  # No spelling can be right for an ONNX Runtime that is not there.
         for problem in load.resolve(LibraryRequest()).problems:
             if problem.code in ("ort-missing", "ort-conflict", "process-limit"):
@@ -370,17 +365,16 @@ def _cuda_request(
 
 def _cuda_entry(request: SessionRequest, *, check_driver: bool) -> object:
     """Load the libraries, and return CUDA's entry for a list of providers."""
-    with defer_signals():
-        from ortboot._session import create
+    from ortboot._session import create
 
-        release = installed_release()
+    release = installed_release()
     has_options = request.providers[CUDA] != {"device_id": "0"}
     if has_options and release and release < FIRST_WITH_OPTIONS_IN_PROVIDERS:
         raise bad_option("ONNX Runtime 1.6 takes no options in providers; see provider_options().")
 
     if check_driver:
-        with defer_signals():
-            from ortboot._session import isolated
+        from ortboot._session import isolated
+
         isolated.require_files_and_driver(request.libraries, request.device)
     loaded = load.preload(request.libraries, despite_problems=False)
     if loaded.problems:
@@ -398,6 +392,6 @@ def _cuda_entry(request: SessionRequest, *, check_driver: bool) -> object:
 def _number_of(device_id: Device) -> int:
     """Return the number of a GPU, without starting the driver in this process."""
     from ortboot._gpu import devices
-    from ortboot._session import options
+    from ortboot._ort import options
 
     return devices.number_of(options.parse_device(device_id))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ortboot._advice.explain import error_for
 from ortboot._data.providers import NO_ACCELERATOR
 from ortboot._errors import (
     CURED_BY_INSTALLING,
@@ -14,15 +15,14 @@ from ortboot._errors import (
     log,
     warn,
 )
-from ortboot._explain import error_for
 from ortboot._gpu import query
 from ortboot._gpu.devices import CPU_DEVICE
 from ortboot._libraries import load
 
 if TYPE_CHECKING:
     from ortboot._libraries.plan import LibraryRequest
-    from ortboot._session.request import SessionRequest
-    from ortboot._session.settings import Settings
+    from ortboot._ort.request import SessionRequest
+    from ortboot._ort.settings import Settings
     from ortboot._types import Fallback
 
 CHOICES = ("cpu", "auto")

@@ -5,20 +5,20 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from ortboot import _fallback
+from ortboot._advice.explain import ExplainFailures
 from ortboot._data.providers import CPU, CUDA
 from ortboot._errors import Failure, bad_option
-from ortboot._explain import ExplainFailures
 from ortboot._gpu.devices import CPU_DEVICE
 from ortboot._inference import attach
-from ortboot._session import create, plugin, runtime, settings, state
-from ortboot._session import request as requests
-from ortboot._session.model import to_path_or_bytes
+from ortboot._ort import plugin, runtime, settings
+from ortboot._ort import request as requests
+from ortboot._ort.model import to_path_or_bytes
+from ortboot._session import create, state
 from ortboot._system.ort_install import installed_release
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Session, SessionOptions
-    from ortboot._session.request import GivenOptions, SessionRequest
+    from ortboot._ort.protocols import Session, SessionOptions
+    from ortboot._ort.request import GivenOptions, SessionRequest
     from ortboot._types import Fallback, Paths
 
 
@@ -47,8 +47,7 @@ def open_session(arguments: Arguments) -> Session:
     """Check the arguments, and create the session where they say that it may run."""
     with ExplainFailures():
         _check(arguments)
-        with defer_signals():
-            given = requests.collect(arguments.providers, arguments.provider_options)
+        given = requests.collect(arguments.providers, arguments.provider_options)
         request = _request_for(arguments, given)
 
     asked = [CPU] if request.device == CPU_DEVICE else list(given.providers)
@@ -71,24 +70,23 @@ def _request_for(arguments: Arguments, given: GivenOptions) -> SessionRequest:
     fallback = arguments.fallback
     use_cuda = not (fallback and (given.lacks_cuda or _fallback.skips_gpu(fallback)))
     defaults = settings.NO_SETTINGS if arguments.has_own_providers else settings.in_force()
-    with defer_signals():
-        model, release = to_path_or_bytes(arguments.model), installed_release()
-        request = requests.build(
-            given,
-            arguments.device_id,
-            arguments.tensorrt,
-            release,
-            defaults=defaults,
-            use_cuda=use_cuda,
-        )
-        request = request._replace(
-            model=model,
-            sess_options=arguments.sess_options,
-            validate=bool(arguments.validate),
-            keep_memory=bool(arguments.keep_memory) or defaults.keep_memory,
-        )
-        request = request.with_defaults(release).with_search_paths(defaults.search_paths)
-        return request.with_search_paths(arguments.search_paths)
+    model, release = to_path_or_bytes(arguments.model), installed_release()
+    request = requests.build(
+        given,
+        arguments.device_id,
+        arguments.tensorrt,
+        release,
+        defaults=defaults,
+        use_cuda=use_cuda,
+    )
+    request = request._replace(
+        model=model,
+        sess_options=arguments.sess_options,
+        validate=bool(arguments.validate),
+        keep_memory=bool(arguments.keep_memory) or defaults.keep_memory,
+    )
+    request = request.with_defaults(release).with_search_paths(defaults.search_paths)
+    return request.with_search_paths(arguments.search_paths)
 
 
 def _open(request: SessionRequest, arguments: Arguments, given: GivenOptions) -> Session:
@@ -116,8 +114,8 @@ def _open_on_gpu(request: SessionRequest, arguments: Arguments) -> Session:
     # Whatever has killed one child would kill this process too.
     is_at_risk = state.child_has_crashed and (arguments.validate or arguments.fallback)
     if arguments.validate == "isolated" or is_at_risk:
-        with defer_signals():
-            from ortboot._session import isolated
+        from ortboot._session import isolated
+
         isolated.validate(request)
     return attach.open_on_gpu(request, create.new_session)
 

@@ -52,7 +52,7 @@ def verdict(provider, name, value):
 def check_options(provider):
     """Return how many options of the table this release takes, and where the table is wrong."""
     from ortboot._data import providers as table
-    from ortboot._session import options
+    from ortboot._ort import options
     from ortboot._system.ort_install import installed_release
 
     assert verdict(provider, "no_such_option", "1") == "unknown"

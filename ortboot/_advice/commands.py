@@ -11,8 +11,7 @@ from ortboot._advice.stacks import Stack, remarks_on
 from ortboot._advice.wheels import Wheels, wheels_for
 from ortboot._data.releases import BOUNDED_DEPENDENCIES, CPU_WHEEL, RIVALS
 from ortboot._errors import Problem, Run, SetVariable
-from ortboot._system import versions
-from ortboot._system.packages import dependents_of
+from ortboot._system.packages import allows, dependents_of, overlap
 
 
 def with_commands(problems: Sequence[Problem], assessment: Assessment) -> list[Problem]:
@@ -79,11 +78,9 @@ def _others_have_a_say(stack: Stack, wheels: Wheels, installation: Installation)
     for name, package in installation.packages.items():
         for each in () if name in wheels.needed else package.requirements():
             specifier = str(each.specifier)
-            is_capped = each.name in BOUNDED_DEPENDENCIES and not versions.allows(specifier, "9999")
+            is_capped = each.name in BOUNDED_DEPENDENCIES and not allows(specifier, "9999")
             if stack.releases and (is_capped or each.name in RIVALS):
                 return True
-            if each.name in wheels.needed and not versions.overlap(
-                specifier, wheels.needed[each.name]
-            ):
+            if each.name in wheels.needed and not overlap(specifier, wheels.needed[each.name]):
                 return True
     return bool(installation.declaring_files())

@@ -13,8 +13,7 @@ from ortboot._data.releases import CPU_WHEEL, GPU_WHEEL
 from ortboot._errors import Run
 from ortboot._gpu.target import Target
 from ortboot._libraries import builds
-from ortboot._system.packages import torch_pins
-from ortboot._system.versions import allows
+from ortboot._system.packages import allows, torch_pins
 
 NUMPY_1 = Wheel("numpy", "<2")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from ortboot._advice.explain import ExplainFailures
 from ortboot._cli import common
-from ortboot._explain import ExplainFailures
 
 HELP = "judge the installed files, for this machine or another; needs no GPU"
 WILL_NOT_LAST = "A later install could undo this. `ortboot fix` shows what would make it last."

@@ -11,7 +11,7 @@ from ortboot._errors import Failure, bad_option
 from ortboot._gpu import names
 from ortboot._gpu.devices import DeviceChoice
 from ortboot._gpu.target import DriverInfo, Gpu, Machine
-from ortboot._session.options import parse_device
+from ortboot._ort.options import parse_device
 
 SUCCESS = 0
 FAILURE = 1

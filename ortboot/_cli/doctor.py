@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     """Print the report, and fail unless the GPU works or, with `--fallback`, the CPU does."""
-    from ortboot._doctor import diagnosis, text
+    from ortboot._doctor import diagnosis
+    from ortboot._doctor.report import render
 
     if arguments.strict and arguments.model is None:
         arguments.usage_error("--strict needs a model")
@@ -46,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         common.print_json(report.to_dict())
     else:
-        print(text.render(report, arguments.verbose, _supports_colour(sys.stdout)), flush=True)
+        print(render(report, arguments.verbose, _supports_colour(sys.stdout)), flush=True)
     has_gpu_nodes = report.placement is not None and bool(report.placement.gpu)
     if arguments.strict and (report.costly_operators or not has_gpu_nodes):
         return common.FAILURE

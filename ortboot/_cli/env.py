@@ -7,9 +7,9 @@ import io
 import os
 import sys
 
+from ortboot._advice.explain import ExplainFailures, errors_for
 from ortboot._cli import common
 from ortboot._errors import SetVariable, printable
-from ortboot._explain import ExplainFailures, errors_for
 from ortboot._libraries import load
 from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._libraries.search import Search

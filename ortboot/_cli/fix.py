@@ -7,8 +7,8 @@ import os
 import re
 import sys
 
+from ortboot._advice.explain import ExplainFailures
 from ortboot._cli import common
-from ortboot._explain import ExplainFailures
 
 HELP = "install the ONNX Runtime and the libraries that suit this machine or another"
 

@@ -7,11 +7,13 @@ import os
 from typing import Mapping
 
 from ortboot import _fallback
+from ortboot._advice.explain import ExplainFailures
 from ortboot._cli import common
 from ortboot._errors import OrtbootError, bad_option
-from ortboot._explain import ExplainFailures
 from ortboot._gpu import devices
 from ortboot._libraries import load
+from ortboot._ort import settings
+from ortboot._ort.settings import Settings
 from ortboot._patch.api import parse_device_and_options
 from ortboot._run import hook
 from ortboot._run.program import (
@@ -22,8 +24,7 @@ from ortboot._run.program import (
     this_python,
     why_not_patched,
 )
-from ortboot._session import isolated, settings
-from ortboot._session.settings import Settings
+from ortboot._session import isolated
 
 HELP = "run a script, a module or any command with its sessions on the GPU"
 
@@ -127,7 +128,7 @@ def _require_gpu(program: Program, flags: Settings) -> None:
         # Another environment's files are checked when it imports ONNX Runtime. A program with the
         # TensorRT RTX plugin needs no CUDA provider.
         if is_of_another_environment(program) or load.resolve(flags.libraries).ort.rtx_cudart:
-            devices.list_gpus()
+            devices.visible_gpus()
         else:
             isolated.require_files_and_driver(flags.libraries, flags.device)
 

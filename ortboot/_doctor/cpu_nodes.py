@@ -12,17 +12,16 @@ from ortboot._doctor import placement
 from ortboot._doctor.placement import UNNAMED_OPERATOR, LoadedModel, Node
 from ortboot._doctor.report import Cause, CpuOperator, Placement
 from ortboot._errors import log
-from ortboot._session import ort_format
-from ortboot._session.model import is_ort_format
+from ortboot._ort import ort_format
+from ortboot._ort.model import is_ort_format
 from ortboot._system.host import version_numbers
 from ortboot._system.ort_install import release_of
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
     from ortboot._doctor.graph import Graph, TypedNode
     from ortboot._doctor.kernels import KernelFinder
-    from ortboot._session.protocols import Ort
-    from ortboot._session.request import SessionRequest
+    from ortboot._ort.protocols import Ort
+    from ortboot._ort.request import SessionRequest
 
 LACKS_COPIES = (
     "This .ort model has no copies between the CPU and the GPU, so it would crash plain ONNX "
@@ -149,12 +148,11 @@ def group_by_reason(final: LoadedModel, unfused: LoadedModel) -> CpuNodes:
 
 def _has_onnx() -> bool:
     """Return whether a recent enough onnx can be imported."""
-    with defer_signals():
-        try:
-            import onnx
-        except Exception as error:  # With the wrong protobuf, it need not be an ImportError.
-            log(f"onnx cannot be imported: {error!r}")
-            return False
+    try:
+        import onnx
+    except Exception as error:  # With the wrong protobuf, it need not be an ImportError.
+        log(f"onnx cannot be imported: {error!r}")
+        return False
     return version_numbers(onnx.__version__) >= OLDEST_ONNX
 
 

@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Callable
 
+from ortboot._advice.explain import ExplainFailures, errors_for
 from ortboot._doctor.examine import Findings, Question, examine, examine_the_cpu, no_findings
 from ortboot._doctor.report import Report
 from ortboot._errors import Failure, Problem, log, root_cause_first
-from ortboot._explain import ExplainFailures, errors_for
 from ortboot._gpu import devices, driver
+from ortboot._ort import request as requests
+from ortboot._ort.model import to_path_or_bytes
 from ortboot._session import isolated, state
-from ortboot._session import request as requests
-from ortboot._session.model import to_path_or_bytes
 from ortboot._system import child
 from ortboot._system.ort_install import installed_release
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
     from ortboot._types import Paths
@@ -28,13 +27,12 @@ def parse_question(
 ) -> Question:
     """Check the arguments of `diagnose`, and find the GPU's number."""
     with ExplainFailures():
-        with defer_signals():
-            source = None if model is None else to_path_or_bytes(model)
-            given, release = requests.collect(None, provider_options), installed_release()
-            request = requests.build(given, device_id, tensorrt=False, release=release)
-            request = request.with_defaults(release).with_search_paths(search_paths)
-            if request.has_graphs_of_ours(release):  # Then ONNX Runtime never sees the option.
-                request = request.with_stream_for_graphs(0)
+        source = None if model is None else to_path_or_bytes(model)
+        given, release = requests.collect(None, provider_options), installed_release()
+        request = requests.build(given, device_id, tensorrt=False, release=release)
+        request = request.with_defaults(release).with_search_paths(search_paths)
+        if request.has_graphs_of_ours(release):  # Then ONNX Runtime never sees the option.
+            request = request.with_stream_for_graphs(0)
         try:
             number, no_such_gpu = devices.number_of(request.device), None
         except Failure as failure:

@@ -28,19 +28,19 @@ from ortboot._doctor.report import (
     SearchedFolder,
 )
 from ortboot._errors import Failure, Problem, is_waived, waiver_note
-from ortboot._gpu import driver, liveness, startup
+from ortboot._gpu import devices, driver
 from ortboot._gpu.target import Target, this_python
 from ortboot._libraries import compatibility, load, restart
 from ortboot._libraries.plan import Resolution
 from ortboot._libraries.search import Search
-from ortboot._session import causes, create, runtime, smoke
-from ortboot._session.request import SessionRequest
+from ortboot._ort import runtime
+from ortboot._ort.request import SessionRequest
+from ortboot._session import causes, create, smoke
 from ortboot._system import child
 from ortboot._system.loader_path import driver_release
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort
+    from ortboot._ort.protocols import Ort
 
 # This names the function with which each library gives its version.
 VERSION_FUNCTIONS = {
@@ -126,9 +126,8 @@ class _Examination:
         self._question, self._resolution = question, resolution
         self._problems = list(resolution.problems)
         self._ort: Ort | None = None
-        with defer_signals():
-            self._target = this_python(resolution.host)
-            self._report = _with_installation(no_findings(question).report, resolution)
+        self._target = this_python(resolution.host)
+        self._report = _with_installation(no_findings(question).report, resolution)
 
     def findings(self) -> Findings:
         return Findings(self._report, tuple(self._problems), self._target)
@@ -138,7 +137,7 @@ class _Examination:
         device_id = self._question.device_id
         if self._target.system not in DRIVER_NAMES:
             return
-        with self._check("checking the driver"), defer_signals():
+        with self._check("checking the driver"):
             info = driver.info()
             self._target = self._target._replace(driver=info)
             cuda = "{}.{}".format(*info.cuda) if info.cuda else None
@@ -148,19 +147,18 @@ class _Examination:
             return
 
         with self._check("starting the driver"):
-            gpus = startup.list_gpus()
+            gpus = devices.list_gpus()
             facts = [GpuInfo(g.id, g.name, g.capability, uuid=g.uuid or None) for g in gpus]
             self._update_report(gpus=tuple(facts))
             if device_id >= len(gpus):
                 raise Failure(compatibility.no_such_gpu(device_id, gpus, os.environ))
             self._target = self._target.with_gpus(gpus, device_id)
-            with defer_signals():
-                self._add(compatibility.gpu_problems(self._resolution, self._target))
+            self._add(compatibility.gpu_problems(self._resolution, self._target))
         if self._target.gpu is not None:
             with self._check("starting the GPU"):
-                startup.start_gpu(device_id)
-                self._add(liveness.problems(device_id))
-        with self._check("asking for the GPUs' free memory"), defer_signals():
+                devices.start_gpu(device_id)
+                self._add(driver.liveness_problems(device_id))
+        with self._check("asking for the GPUs' free memory"):
             self._update_report(gpus=tuple(map(_with_memory, self._report.gpus)))
 
     def check_libraries(self) -> None:
@@ -171,7 +169,7 @@ class _Examination:
             self._add_notes(self._resolution.plan.notes)
         # A call into a faulty cuDNN can abort the process.
         if not any("cudnn" in problem.culprits for problem in self._problems):
-            with self._check("asking the libraries for their versions"), defer_signals():
+            with self._check("asking the libraries for their versions"):
                 loaded = self._resolution.plan.libraries
                 versions = {name: _library_version(name, path) for name, path, _ in loaded}
                 libraries = [
@@ -181,8 +179,7 @@ class _Examination:
                 self._update_report(libraries=tuple(libraries))
         with self._check("importing ONNX Runtime"):
             self._ort = runtime.import_ort(self._resolution)
-            with defer_signals():
-                self._add(restart.problems(self._resolution.ort))
+            self._add(restart.problems(self._resolution.ort))
 
     def check_smoke_model(self) -> None:
         """Run the smoke model, which means nothing unless every check before it has passed."""

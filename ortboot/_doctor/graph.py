@@ -10,7 +10,6 @@ from onnx import helper
 
 from ortboot._data.providers import CONVOLUTIONS, EXPANDING_OPERATORS, SHAPE_OPERATORS
 from ortboot._errors import log
-from ortboot._system.signals import defer_signals
 
 TYPE_ATTRIBUTES = ("to", "dtype")  # These name the type of a node's output.
 
@@ -86,13 +85,12 @@ class Graph:
 
 def read(model: str | bytes) -> Graph | None:
     """Return the graph of a model, or None for a file that only ONNX Runtime can read."""
-    with defer_signals():
-        try:
-            content = model if isinstance(model, bytes) else Path(model).read_bytes()
-            with_shapes = onnx.shape_inference.infer_shapes(content)
-        except Exception as error:  # The errors of onnx and protobuf have no common base class.
-            log(f"the model's graph cannot be read: {error!r}")
-            return None
+    try:
+        content = model if isinstance(model, bytes) else Path(model).read_bytes()
+        with_shapes = onnx.shape_inference.infer_shapes(content)
+    except Exception as error:  # The errors of onnx and protobuf have no common base class.
+        log(f"the model's graph cannot be read: {error!r}")
+        return None
     # Where newer releases of onnx raise, older ones return an empty model.
     return Graph(with_shapes) if with_shapes.graph.node else None
 

@@ -15,10 +15,10 @@ from onnx import TensorProto, helper
 from ortboot._data.providers import CPU, CUDA
 from ortboot._doctor import placement
 from ortboot._doctor.graph import TypedNode, domain_of
-from ortboot._session import construct, failures
+from ortboot._ort import construct, failures
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort
+    from ortboot._ort.protocols import Ort
 
 OLDEST_OPSET = 7  # ONNX Runtime runs none that is older.
 # These are the types that are tried, each with the name that an operator's schema has for it.

@@ -15,13 +15,14 @@ from typing import IO, TYPE_CHECKING, Iterable, Iterator, NamedTuple
 from ortboot._data.providers import CONVOLUTIONS, COPY_TO_CPU, COPY_TO_GPU, CPU
 from ortboot._data.releases import FIRST_TO_LOG_PLACEMENT_BY_SESSION
 from ortboot._doctor.report import Copies, Placement
-from ortboot._session import construct, slow_model
-from ortboot._system import stderr
+from ortboot._ort import construct
+from ortboot._session import slow_model
+from ortboot._system import child
 from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort, Session, SessionOptions
-    from ortboot._session.request import SessionRequest
+    from ortboot._ort.protocols import Ort, Session, SessionOptions
+    from ortboot._ort.request import SessionRequest
 
 VERBOSE, WARNING = 0, 2  # These are severities of ONNX Runtime's log.
 STDERR = 2
@@ -178,12 +179,12 @@ def capture_log(ort: Ort, options: SessionOptions) -> Iterator[SessionLog]:
     """
     options.log_severity_level = VERBOSE
     log = SessionLog()
-    with stderr.scratch_file() as file:
+    with child.scratch_file() as file:
         try:
             with _redirect_stderr(file), _verbose_global_logger(ort):
                 yield log
         finally:
-            log.text = stderr.read_log(file)
+            log.text = child.read_log(file)
 
 
 def _size_or_name(size: int | str | None) -> int | str:

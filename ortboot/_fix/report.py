@@ -11,8 +11,8 @@ from ortboot._errors import Run, printable
 from ortboot._fix.files.text import decode
 from ortboot._fix.plan import Plan, Step, Write
 from ortboot._fix.verdict import Verdict
-from ortboot._output import json_heading, labelled_lines, problem_lines, problems_to_json
 from ortboot._system.host import current_host
+from ortboot._system.output import json_heading, labelled_lines, problem_lines, problems_to_json
 from ortboot._system.shell import detect_shell, format_command
 
 # uv and Poetry list a package by its name and version, and pixi by its file.

@@ -13,9 +13,9 @@ from ortboot._gpu import machine, query
 from ortboot._gpu.target import Target, this_python
 from ortboot._libraries import load
 from ortboot._libraries.plan import LibraryRequest
-from ortboot._output import describe_build, errors_with_commands
-from ortboot._session import runtime
+from ortboot._ort import runtime
 from ortboot._system import child, loader
+from ortboot._system.output import describe_build, errors_with_commands
 
 REMEMBERED = "The targets are those in {}. --gpu and --driver name others."
 

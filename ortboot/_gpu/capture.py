@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Iterator
 
-from ortboot._gpu import driver, state, streams
-from ortboot._gpu.streams import CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST, Buffer, Stream
+from ortboot._gpu import driver, state
+from ortboot._inference import streams
+from ortboot._inference.streams import CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST, Buffer, Stream
 
 # In this mode a capture forbids calls such as cudaMalloc only to the thread that makes it.
 CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1

@@ -2,7 +2,7 @@
 
 ortboot asks the driver before ONNX Runtime does, because some releases crash when it is absent.
 Opening the driver only loads its library, and is harmless. Once it has been started, a forked child
-cannot use CUDA. The calls that start it can hang, so use them through `startup`.
+cannot use CUDA. The calls that start it can hang, so use them through `devices`.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from ortboot import _binary
 from ortboot._data import statuses
 from ortboot._data.libraries import DRIVER_NAMES
 from ortboot._data.statuses import NO_DEVICE, NOT_FOUND, NOT_INITIALIZED, SUCCESS
-from ortboot._errors import Failure
-from ortboot._gpu import causes, nvml, state
+from ortboot._errors import Failure, Problem
+from ortboot._gpu import causes, machine, nvml, state
 from ortboot._gpu.target import DriverInfo, Gpu
 from ortboot._system import limits, loader
 from ortboot._system.host import Host
@@ -29,6 +29,15 @@ COMPUTE_MODE, COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 20, 75, 76  #
 CU_COMPUTEMODE_PROHIBITED = 2
 MAX_TEXT_BYTES = 256  # This holds a GPU's name or its bus address.
 UUID_BYTES = 16
+
+CU_LIMIT_STACK_SIZE = 0
+# With these the context has not failed. At worst the program has reset it, and using it renews it.
+HEALTHY_STATUSES = (
+    SUCCESS,
+    statuses.NOT_FOUND,
+    statuses.INVALID_CONTEXT,
+    statuses.CONTEXT_IS_DESTROYED,
+)
 
 
 class Memory(NamedTuple):
@@ -56,10 +65,9 @@ def open_library() -> ctypes.CDLL:
 def open_if_loaded() -> bool:
     """Open the driver if any code has loaded it into this process, and return whether one has."""
     if state.library is None:
-        with defer_signals():
-            host = loader.this_host()
-            if driver_file(host) not in host.loaded:
-                return False
+        host = loader.this_host()
+        if driver_file(host) not in host.loaded:
+            return False
         open_library()
     return True
 
@@ -170,6 +178,20 @@ def status_name(status: int) -> str:
     return (name.value or b"").decode(errors="replace")
 
 
+def liveness_problems(device_id: int) -> list[Problem]:
+    """Report a fork after CUDA's start, or a lost context. This starts neither driver nor GPU."""
+    if _was_started_before_a_fork():
+        return [statuses.FORKED]
+    if not is_in_use() or not _is_active(device_id):
+        return []
+    status = _context_status(device_id)
+    if status in HEALTHY_STATUSES:
+        return []
+    evidence = f"GPU {device_id}: CUDA failure {status} {status_name(status)}".rstrip()
+    problem = statuses.LOST_CONTEXTS.get(status, statuses.CONTEXT_LOST)
+    return [problem.with_evidence(evidence)._replace(driver_status=status)]
+
+
 def _check_and_load(name: str, path: str, host: Host) -> None:
     """Load the driver. `path` is where the search found it, or "" if it found none."""
     try:
@@ -264,3 +286,48 @@ def _uuid_from(function: str, device: c_int) -> str:
         return ""
     raw = buffer.raw  # The module uuid would format it too, but is slow to import.
     return "-".join(part.hex() for part in (raw[:4], raw[4:6], raw[6:8], raw[8:10], raw[10:]))
+
+
+def _is_active(device_id: int) -> bool:
+    """Return whether ortboot or any other code has made that GPU's primary context."""
+    if has_context(device_id):
+        return True
+    flags, is_active, device = c_int(), c_int(), device_handle(device_id)
+    call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(is_active))
+    return bool(is_active.value)
+
+
+def _context_status(device_id: int) -> int:
+    """Make a call that reports a kernel's fault, even one that nothing has waited for yet.
+
+    It allocates nothing and touches no stream, so it is safe beside running work and a capture.
+    """
+    status = call("cuCtxPushCurrent_v2", context(device_id))
+    if status != SUCCESS:
+        return status
+    try:
+        return call("cuCtxGetLimit", byref(c_size_t()), CU_LIMIT_STACK_SIZE)
+    finally:
+        call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def _was_started_before_a_fork() -> bool:
+    if is_forked():
+        return True
+    if not open_if_loaded() or is_in_use():
+        return False
+    # Only cuInit tells such a driver from one that was never started, and it would start that one.
+    # So it is called only when two signs agree. Graphics alone would give the first.
+    has_used_gpu = machine.process_has_used_gpu(loader.this_host())
+    if not has_used_gpu or not _has_seen_init():
+        return False
+    return call("cuInit", 0) == statuses.NOT_INITIALIZED
+
+
+def _has_seen_init() -> bool:
+    """Make a call that is refused until cuInit has been called, but that survives a fork."""
+    mode = c_int()
+    if call("cuThreadExchangeStreamCaptureMode", byref(mode)) != SUCCESS:
+        return False
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))  # This puts the mode back.
+    return True

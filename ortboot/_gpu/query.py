@@ -9,7 +9,6 @@ from ortboot._errors import Failure
 from ortboot._gpu import driver, machine, state
 from ortboot._gpu.target import DriverInfo, Gpu, Target
 from ortboot._system import loader, loader_path
-from ortboot._system.signals import defer_signals
 
 CHILD_TIMEOUT_SECONDS = 20  # What the files say is better than an error that never comes.
 
@@ -24,11 +23,10 @@ class Answer(NamedTuple):
 
 def machine_and_gpus() -> Target:
     """Describe this machine as its driver does, or as its files do where the driver is silent."""
-    with defer_signals():
-        host = loader.this_host()
-        target = machine.this_machine(host)
-        if target.has_no_gpu or not loader_path.driver_file(host):
-            return target
+    host = loader.this_host()
+    target = machine.this_machine(host)
+    if target.has_no_gpu or not loader_path.driver_file(host):
+        return target
     info, gpus, _ = _answer_of_a_child()
     if info and info.cuda:
         release = target.driver.release if target.driver else ""
@@ -42,13 +40,12 @@ def has_no_gpu(*, ask_driver: bool = False) -> bool:
     Files nearly always tell. A driver with no trace of a GPU is asked in a child, but if there is
     no PCI bus to look at then only with `ask_driver`: every GPU under Windows looks like that.
     """
-    with defer_signals():
-        host = loader.this_host()
-        if machine.has_any_sign_of_a_gpu(host):
-            return False
-        if not loader_path.driver_file(host):
-            return True
-        bus_has_none = machine.count_pci_gpus(host) == 0 and not host.is_wsl
+    host = loader.this_host()
+    if machine.has_any_sign_of_a_gpu(host):
+        return False
+    if not loader_path.driver_file(host):
+        return True
+    bus_has_none = machine.count_pci_gpus(host) == 0 and not host.is_wsl
     if bus_has_none:
         return not _answer_of_a_child().gpus
     if not ask_driver or "CUDA_VISIBLE_DEVICES" in host.env:  # That variable may hide a GPU.
@@ -58,10 +55,9 @@ def has_no_gpu(*, ask_driver: bool = False) -> bool:
 
 def driver_only() -> DriverInfo | None:
     """Describe the driver, which takes no child process. Return None if there is none to read."""
-    with defer_signals():
-        host = loader.this_host()
-        path = loader_path.driver_file(host)
-        from_files = machine.driver_from_files(path, host)
+    host = loader.this_host()
+    path = loader_path.driver_file(host)
+    from_files = machine.driver_from_files(path, host)
     if from_files or not path:
         return from_files
     try:
@@ -82,8 +78,8 @@ def _answer_of_a_child() -> Answer:
 
 
 def _query_gpus_in_child() -> Answer:
-    with defer_signals():
-        from ortboot._system import child  # It imports subprocess, which is slow.
+    from ortboot._system import child  # It imports subprocess, which is slow.
+
     try:
         return child.call(_query_gpus, None, CHILD_TIMEOUT_SECONDS)
     except child.Unavailable:

@@ -13,15 +13,15 @@ from ortboot._data.providers import CPU, CUDA, GRAPH_OPTION, STREAM_OPTION
 from ortboot._errors import log
 from ortboot._inference import memory
 from ortboot._inference.runner import Runner
-from ortboot._session import construct, create, failures, out_of_memory, runtime, slow_model, state
-from ortboot._session.model import is_ort_format
+from ortboot._ort import construct, failures, out_of_memory, runtime
+from ortboot._ort.model import is_ort_format
+from ortboot._session import create, slow_model, state
 from ortboot._system.ort_install import release_of
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
-    from ortboot._gpu.streams import Stream
-    from ortboot._session.protocols import Ort, Session
-    from ortboot._session.request import SessionRequest
+    from ortboot._inference.streams import Stream
+    from ortboot._ort.protocols import Ort, Session
+    from ortboot._ort.request import SessionRequest
 
     Method = Callable[..., Any]
 
@@ -79,12 +79,11 @@ def _construct(
     """Call a constructor, with any stream for graphs, and a second time if memory is short."""
     stream = None
     if request.has_graphs_of_ours(release_of(ort.__version__)):
-        from ortboot._gpu.streams import Stream
+        from ortboot._inference.streams import Stream
 
         stream = Stream(int(request.device))
         request = request.with_stream_for_graphs(stream.handle)
-    with defer_signals():
-        is_ort_model = is_ort_format(request.model)
+    is_ort_model = is_ort_format(request.model)
     if is_ort_model:
         constructor = functools.partial(_construct_from_ort_format, constructor)
     try:
@@ -101,8 +100,7 @@ def _construct_from_ort_format(
     constructor: create.Constructor[Session], ort: Ort, request: SessionRequest
 ) -> Session:
     """Try an .ort model as ONNX, and construct the session from whichever form can run."""
-    with defer_signals():
-        from ortboot._session import ort_format  # Few models are in that format.
+    from ortboot._ort import ort_format  # Few models are in that format.
 
     trial = ort_format.try_as_onnx(ort, request)
     if trial.replacement:

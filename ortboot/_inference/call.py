@@ -8,7 +8,7 @@ from ortboot._errors import is_ort_class
 
 if TYPE_CHECKING:
     from ortboot._inference.exchange import Library
-    from ortboot._session.protocols import RunOptions
+    from ortboot._ort.protocols import RunOptions
 
 
 class Call(NamedTuple):

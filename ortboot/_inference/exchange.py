@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy
 
-from ortboot._data.element_types import ELEMENT_TYPES
-from ortboot._gpu import streams
-from ortboot._gpu.streams import DEFAULT_STREAM
+from ortboot._data.providers import ELEMENT_TYPES
+from ortboot._inference import streams
+from ortboot._inference.streams import DEFAULT_STREAM
 
 # The kernels of ONNX Runtime and cuDNN count on the alignment that cudaMalloc gives.
 ALIGNMENT = 256

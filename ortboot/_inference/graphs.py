@@ -16,21 +16,21 @@ import numpy
 
 from ortboot._data.providers import STREAM_OPTION, TENSORRT
 from ortboot._errors import Failure, SlowModelWarning, log, printable, warn
-from ortboot._gpu import streams
 from ortboot._gpu.capture import CannotReplay, Graph
-from ortboot._inference import graph_rules, memory, replay
+from ortboot._inference import graph_rules, memory, replay, streams
 from ortboot._inference.call import Call
 from ortboot._inference.exchange import Tensor
 from ortboot._inference.graph_rules import GraphCache, ModelFacts
 from ortboot._inference.replay import Replay
 from ortboot._inference.tensors import NO_WAIT_ENTRY, Tensors
-from ortboot._session import construct, failures, slow_model, state
-from ortboot._session.construct import run_entry
-from ortboot._session.model import describe, source_of
+from ortboot._ort import construct, failures
+from ortboot._ort.construct import run_entry
+from ortboot._ort.model import describe, source_of
+from ortboot._session import slow_model, state
 
 if TYPE_CHECKING:
-    from ortboot._gpu.streams import Stream
-    from ortboot._session.protocols import Binding, Ort, RunOptions, Session
+    from ortboot._inference.streams import Stream
+    from ortboot._ort.protocols import Binding, Ort, RunOptions, Session
 
     RunWithoutGraph = Callable[[Call], Sequence[Any]]
 

@@ -6,10 +6,10 @@ import math
 from typing import TYPE_CHECKING, Any, Mapping
 
 from ortboot._errors import is_ort_class
-from ortboot._session.construct import LOG_ONLY_FATAL
+from ortboot._ort.construct import LOG_ONLY_FATAL
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort, RunOptions, Session
+    from ortboot._ort.protocols import Ort, RunOptions, Session
 
 SHRINK_ENTRY = "memory.enable_memory_arena_shrinkage"
 

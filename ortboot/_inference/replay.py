@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import numpy
 
-from ortboot._data.element_types import DTYPES_BY_ORT_NAME
-from ortboot._gpu import streams
+from ortboot._data.providers import DTYPES_BY_ORT_NAME
 from ortboot._gpu.capture import CannotReplay, Graph
-from ortboot._gpu.streams import Buffer, Stream
-from ortboot._inference import exchange, tensors
+from ortboot._inference import exchange, streams, tensors
 from ortboot._inference.exchange import ALIGNMENT, Tensor
-from ortboot._session import construct, failures
+from ortboot._inference.streams import Buffer, Stream
+from ortboot._ort import construct, failures
 
 if TYPE_CHECKING:
     from ortboot._inference.call import Call
-    from ortboot._session.protocols import Binding, Ort, RunOptions, Session
+    from ortboot._ort.protocols import Binding, Ort, RunOptions, Session
 
 # Kernels that add with atomic operations round differently each time.
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-3, 1e-5

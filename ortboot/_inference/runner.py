@@ -9,21 +9,22 @@ import weakref
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
+from ortboot._advice.explain import ExplainFailures
 from ortboot._data.providers import CONVOLUTIONS, CUDA, GRAPH_OPTIONS
 from ortboot._errors import Failure, SlowModelWarning, bad_option, log, printable, warn
-from ortboot._explain import ExplainFailures
 from ortboot._gpu import driver
 from ortboot._gpu import state as gpu_state
 from ortboot._inference import memory, shapes
 from ortboot._inference.call import Call, foreign_arrays
-from ortboot._session import construct, failures, out_of_memory, slow_model, state
-from ortboot._session.model import describe, source_of
+from ortboot._ort import construct, failures, out_of_memory
+from ortboot._ort.model import describe, source_of
+from ortboot._session import slow_model, state
 from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
     from ortboot._inference.graphs import Graphs
     from ortboot._inference.tensors import Tensors
-    from ortboot._session.protocols import Binding, Ort, RunOptions, Session
+    from ortboot._ort.protocols import Binding, Ort, RunOptions, Session
 
 # A release lets the runs of other threads end first, as it cannot free a region that one is using.
 DRAIN_SECONDS, POLL_SECONDS = 0.5, 0.001

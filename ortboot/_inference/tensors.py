@@ -12,16 +12,15 @@ from typing import TYPE_CHECKING, Any, Iterable
 
 import numpy
 
-from ortboot._data.element_types import DTYPES_BY_ORT_NAME, ELEMENT_TYPES
+from ortboot._data.providers import DTYPES_BY_ORT_NAME, ELEMENT_TYPES
 from ortboot._errors import bad_option
-from ortboot._gpu import streams
-from ortboot._inference import exchange
+from ortboot._inference import exchange, streams
 from ortboot._inference.call import Call, foreign_arrays
 from ortboot._inference.exchange import ALIGNMENT, Library, Source, Tensor
-from ortboot._session.construct import run_entry
+from ortboot._ort.construct import run_entry
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Binding, Session
+    from ortboot._ort.protocols import Binding, Session
 
 NO_WAIT_ENTRY = "disable_synchronize_execution_providers"
 

@@ -9,8 +9,7 @@ from ortboot import _binary
 from ortboot._data import libraries
 from ortboot._errors import ErrorCode
 from ortboot._libraries import cudnn
-from ortboot._libraries.needs import Need
-from ortboot._libraries.plan import ALREADY_LOADED, LibraryFile
+from ortboot._libraries.plan import ALREADY_LOADED, LibraryFile, Need
 from ortboot._libraries.search import Folder
 from ortboot._system import limits
 from ortboot._system.host import Host, list_folder

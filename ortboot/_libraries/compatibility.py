@@ -12,13 +12,11 @@ from ortboot._data.libraries import COMPAT_FOLDER
 from ortboot._errors import Problem
 from ortboot._gpu.target import Gpu, Target
 from ortboot._libraries.plan import LibraryFile, Resolution
-from ortboot._system.host import Host, version_numbers
+from ortboot._system.host import Host, dotted, list_folder, version_numbers
 
 
 def problems(resolution: Resolution, target: Target) -> Iterator[Problem]:
     """Yield the problems with the target's oldest driver, and then those with each kind of GPU."""
-    from ortboot._libraries import tensorrt  # A session does not pay for this import.
-
     impossible = target.why_impossible()
     if impossible:
         yield Problem("gpu-unsupported", impossible, predicted=True)
@@ -26,7 +24,7 @@ def problems(resolution: Resolution, target: Target) -> Iterator[Problem]:
     yield from driver_problems(resolution, target)
     for one_gpu in target.split_by_arch():
         yield from gpu_problems(resolution, one_gpu)
-        yield from tensorrt.problems(resolution, one_gpu)
+        yield from _tensorrt_problems(resolution, one_gpu)
 
 
 def driver_problems(resolution: Resolution, target: Target) -> Iterator[Problem]:
@@ -165,3 +163,50 @@ def _has_compat_driver(host: Host, branch: int) -> bool:
     """Return whether NVIDIA's forward-compatible driver is installed, at this branch or later."""
     names = [name for name in host.list(COMPAT_FOLDER) if name.startswith("libcuda.so.")]
     return any(version_numbers(name) >= (branch,) for name in names)
+
+
+def _tensorrt_problems(resolution: Resolution, target: Target) -> list[Problem]:
+    """Return a problem if it is certain that the chosen TensorRT does not support the first GPU."""
+    from ortboot._data.gpu_builds import tensorrt_range  # A session does not pay for this import.
+
+    cores = [file for file in resolution.files if libraries.stem_of(file.name) == "nvinfer"]
+    version = _tensorrt_version(cores[0]) if cores else ()
+    if not version or not target.arch:
+        return []
+    first, below = tensorrt_range(target.arch)
+    if version >= below:
+        reason = f"It needs a TensorRT older than {dotted(below)}."
+    elif version < first[: len(version)]:
+        reason = f"It needs TensorRT {dotted(first)} or later."
+    else:
+        return []
+    summary = f"TensorRT {dotted(version)} does not support {target.gpu}."
+    evidence = (reason, f"This one is in {os.path.dirname(cores[0].path)}.")
+    return [Problem("gpu-unsupported", summary, evidence, culprits=("tensorrt",), predicted=True)]
+
+
+def _tensorrt_version(core: LibraryFile) -> tuple[int, ...]:
+    """Return the major and minor of TensorRT's main library, or as much of them as names show.
+
+    In an archive or a system package, the library is a link to a file with the whole version in
+    its name. A wheel has that in the names of its builder resources on Linux, and of its metadata.
+    """
+    folder, real_name = os.path.split(os.path.realpath(core.path))
+    major = version_numbers(core.name)[:1]
+    resources = _names_in(folder, "libnvinfer_builder_resource")
+    is_in_a_wheel = os.path.basename(folder) == "tensorrt_libs"
+    metadata = _names_in(os.path.dirname(folder), "tensorrt") if is_in_a_wheel else []
+    for texts in (
+        [real_name.partition(".so.")[2]],
+        [name.partition(".so.")[2] for name in resources],
+        [name.partition("_libs-")[2] for name in metadata],
+    ):
+        versions = {version_numbers(text)[:2] for text in texts}
+        versions = {each for each in versions if len(each) == 2 and each[: len(major)] == major}
+        if len(versions) == 1:
+            return versions.pop()
+    return major
+
+
+def _names_in(folder: str, prefix: str) -> list[str]:
+    return [name for name in list_folder(folder) if name.startswith(prefix)]

@@ -12,8 +12,7 @@ from typing import Iterable, NamedTuple, Sequence
 from ortboot import _binary
 from ortboot._binary import elf
 from ortboot._data import libraries
-from ortboot._libraries.needs import Need
-from ortboot._libraries.plan import LibraryFile
+from ortboot._libraries.plan import LibraryFile, Need
 from ortboot._system import loader_path
 from ortboot._system.host import Host, version_numbers
 

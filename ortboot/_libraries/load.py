@@ -28,7 +28,6 @@ from ortboot._libraries.plan import (
 )
 from ortboot._system import loader, ort_install
 from ortboot._system.host import Host
-from ortboot._system.signals import defer_signals
 
 # Old code in the process can cause these. Where they are predicted, that is from the new files.
 CODES_OF_STALE_CODE = ("smoke-failed", "cpu-fallback", "driver-too-old", "gpu-unsupported")
@@ -45,8 +44,7 @@ def resolve(request: LibraryRequest) -> Resolution:
     """Search for the libraries of a request, without loading them."""
     with _lock:
         _load_reserved()  # Otherwise the search could find half of a family in the process.
-        with defer_signals():
-            host = loader.this_host()
+        host = loader.this_host()
         return _with_restart_problems(_search(request, host))
 
 
@@ -158,11 +156,10 @@ def replace_if_restart_needed(problem: Problem, request: LibraryRequest) -> Prob
     was_observed = problem.code in CODES_OF_STALE_CODE and not problem.predicted
     if not was_observed and problem.code not in LIBRARY_CODES:
         return problem
-    with defer_signals():
-        from ortboot._libraries import restart
+    from ortboot._libraries import restart
 
-        fresh_host = loader.this_host().in_a_fresh_process()
-        outdated = restart.problem_after_changes(ort_install.installed(fresh_host))
+    fresh_host = loader.this_host().in_a_fresh_process()
+    outdated = restart.problem_after_changes(ort_install.installed(fresh_host))
     if outdated is None or _search(request, fresh_host).problems:
         return problem
     return outdated.with_evidence(f"With the old ones: {problem.summary}")
@@ -170,24 +167,22 @@ def replace_if_restart_needed(problem: Problem, request: LibraryRequest) -> Prob
 
 def _search(request: LibraryRequest, host: Host) -> Resolution:
     """Search the files, and pass over those of torch's libraries that this machine cannot run."""
-    with defer_signals():
-        usual = resolver.resolve(request, host, ort_install.installed(host))
-        if not usual.borrowed_torch_cuda:
-            return usual
-        from ortboot._gpu import query
-        from ortboot._gpu.target import this_python
-        from ortboot._libraries import torch_libraries
+    usual = resolver.resolve(request, host, ort_install.installed(host))
+    if not usual.borrowed_torch_cuda:
+        return usual
+    from ortboot._gpu import query
+    from ortboot._gpu.target import this_python
+    from ortboot._libraries import torch_libraries
 
-        # Every start-up beside torch comes here, so the machine is asked no more than is needed.
-        target = this_python(host)
-        if usual.borrowed_torch_cuda > usual.ort.cuda:
-            target = target._replace(driver=query.driver_only())
-        runs_torch = target.driver_runs(usual.borrowed_torch_cuda)
-        needs_gpus = runs_torch and torch_libraries.choice_depends_on_gpu(usual)
+    # Every start-up beside torch comes here, so the machine is asked no more than is needed.
+    target = this_python(host)
+    if usual.borrowed_torch_cuda > usual.ort.cuda:
+        target = target._replace(driver=query.driver_only())
+    runs_torch = target.driver_runs(usual.borrowed_torch_cuda)
+    needs_gpus = runs_torch and torch_libraries.choice_depends_on_gpu(usual)
     if needs_gpus:
         target = query.machine_and_gpus()
-    with defer_signals():
-        return torch_libraries.skip_unusable(usual, target)
+    return torch_libraries.skip_unusable(usual, target)
 
 
 def _with_restart_problems(resolution: Resolution) -> Resolution:
@@ -248,8 +243,7 @@ def _make_global_for_old_releases(loaded: Resolution) -> None:
 
 def _mixed_cudnn_problems(files: Sequence[LibraryFile]) -> list[Problem]:
     """Report parts of different cuDNN releases, which link together but fail on some operators."""
-    with defer_signals():
-        path_by_release = {_cudnn_release(file): file.path for file in files}
+    path_by_release = {_cudnn_release(file): file.path for file in files}
     path_by_release.pop(None, None)
     if len(path_by_release) <= 1:
         return []

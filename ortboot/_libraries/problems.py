@@ -8,7 +8,7 @@ from typing import Mapping, NamedTuple, Sequence
 from ortboot._data import libraries
 from ortboot._errors import ErrorCode, Problem
 from ortboot._libraries.candidates import Flaw
-from ortboot._libraries.needs import Need
+from ortboot._libraries.plan import Need
 from ortboot._libraries.search import USER_SOURCES, Folder
 from ortboot._system import limits
 from ortboot._system.host import list_folder

@@ -10,14 +10,16 @@ from ortboot._data import libraries
 from ortboot._errors import Problem, ignored_codes, is_waived, root_cause_first, waiver_note
 from ortboot._libraries import candidates, ort_problems
 from ortboot._libraries.candidates import Candidate, Copy, Flaw, Location
-from ortboot._libraries.needs import Need, group_by_family, needs_of
 from ortboot._libraries.plan import (
     ALREADY_LOADED,
     LibraryFile,
     LibraryRequest,
+    Need,
     Plan,
     Rejection,
     Resolution,
+    group_by_family,
+    needs_of,
     to_libraries,
 )
 from ortboot._libraries.search import USER_SOURCES, Folder, Search

@@ -5,18 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Callable
 
 from ortboot import _fallback
+from ortboot._advice.explain import ExplainFailures
 from ortboot._data.providers import OPTIONS, STREAM_OPTION
-from ortboot._explain import ExplainFailures
 from ortboot._libraries.plan import absolute_folders
+from ortboot._ort import options, settings
+from ortboot._ort import request as requests
+from ortboot._ort.settings import Settings
 from ortboot._patch import workers, wrappers
-from ortboot._session import options, settings
-from ortboot._session import request as requests
-from ortboot._session.settings import Settings
 from ortboot._system.ort_install import installed_release
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
-    from ortboot._session.request import Items
+    from ortboot._ort.request import Items
     from ortboot._types import Device, Fallback, Paths, ProviderOptions
 
 
@@ -54,7 +53,7 @@ def patch(
     Warns:
         RuntimeWarning: The installed files show that no session will be able to use the GPU.
     """
-    with ExplainFailures(), defer_signals():
+    with ExplainFailures():
         _fallback.check(fallback)
         chosen = parse_device_and_options(device_id, provider_options)._replace(
             override_cpu=override_cpu if callable(override_cpu) else bool(override_cpu),

@@ -10,10 +10,10 @@ import sys
 from typing import Any
 
 from ortboot import _fallback
+from ortboot._advice.explain import ExplainFailures, errors_for
 from ortboot._errors import warn
-from ortboot._explain import ExplainFailures, errors_for
 from ortboot._libraries import load
-from ortboot._session import settings
+from ortboot._ort import settings
 
 
 def patch_when_imported() -> None:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Collection, NamedTuple, Sequence
 
 from ortboot._data.providers import CPU, CUDA, NO_ACCELERATOR, OPTIONS, TENSORRT
 from ortboot._errors import Failure, log
-from ortboot._session import options, plugin
-from ortboot._session import request as requests
-from ortboot._session.request import GivenOptions, Items, SessionRequest
+from ortboot._ort import options, plugin
+from ortboot._ort import request as requests
+from ortboot._ort.request import GivenOptions, Items, SessionRequest
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import SessionOptions
-    from ortboot._session.settings import Settings
+    from ortboot._ort.protocols import SessionOptions
+    from ortboot._ort.settings import Settings
 
 
 class Call(NamedTuple):

@@ -12,10 +12,10 @@ import pickle
 from typing import Any
 
 from ortboot._errors import warn
+from ortboot._ort import settings
+from ortboot._ort.request import ADDRESS_OPTIONS
+from ortboot._ort.settings import Settings
 from ortboot._patch import on_import
-from ortboot._session import settings
-from ortboot._session.request import ADDRESS_OPTIONS
-from ortboot._session.settings import Settings
 
 FUNCTION_IS_LOST = (
     "The function override_cpu cannot be sent to this worker, so its sessions that ask for the CPU "

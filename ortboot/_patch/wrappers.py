@@ -15,22 +15,22 @@ import threading
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, cast
 
 from ortboot import _fallback
+from ortboot._advice.explain import ExplainFailures, error_for
 from ortboot._data.providers import CUDA
 from ortboot._errors import LIBRARY_CODES, Failure, warn
-from ortboot._explain import ExplainFailures, error_for
 from ortboot._inference import attach
+from ortboot._ort import construct, settings
+from ortboot._ort import request as requests
+from ortboot._ort.model import source_of
 from ortboot._patch import redirect
-from ortboot._session import construct, create, settings, slow_model, state
-from ortboot._session import request as requests
-from ortboot._session.model import source_of
+from ortboot._session import create, slow_model, state
 from ortboot._system.ort_install import installed_release
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
     from ortboot._libraries.plan import Resolution
-    from ortboot._session.protocols import Ort, Session, SessionOptions
-    from ortboot._session.request import SessionRequest
-    from ortboot._session.settings import Settings
+    from ortboot._ort.protocols import Ort, Session, SessionOptions
+    from ortboot._ort.request import SessionRequest
+    from ortboot._ort.settings import Settings
     from ortboot._types import Fallback
 
     Function = Callable[..., Any]
@@ -62,7 +62,7 @@ def install(chosen: Settings) -> None:
             offers_plugin = loaded.ort.uses_plugin
             _report_problems(loaded, chosen.fallback)
 
-    with _lock, defer_signals():
+    with _lock:
         settings.current = chosen
         session_class = construct.own_class(ort)
         _replace(session_class, "_create_inference_session", _wrap_create, ort)
@@ -76,7 +76,7 @@ def install(chosen: Settings) -> None:
 
 def uninstall() -> None:
     """Forget the settings, and put ONNX Runtime's own functions back."""
-    with _lock, defer_signals():
+    with _lock:
         settings.current = None
         for name, (owner, wrapper, original) in list(_replacements.items()):
             # If other code has wrapped ours in turn, ours has to stay, and passes calls through.
@@ -209,10 +209,7 @@ def _request_for(ort: Ort, call: redirect.Call, chosen: Settings) -> SessionRequ
     known_providers = {*ort.get_all_providers(), *ort.get_available_providers()}
     with ExplainFailures():
         use_cuda = not _fallback.skips_gpu(chosen.fallback)
-        with defer_signals():
-            return redirect.request_for(
-                call, chosen, known_providers, installed_release(), use_cuda
-            )
+        return redirect.request_for(call, chosen, known_providers, installed_release(), use_cuda)
 
 
 def _open(

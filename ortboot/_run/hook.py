@@ -7,9 +7,9 @@ import os
 import sys
 from typing import Mapping
 
+from ortboot._ort import settings
+from ortboot._ort.settings import Settings as Settings
 from ortboot._patch import on_import
-from ortboot._session import settings
-from ortboot._session.settings import Settings as Settings
 from ortboot._system.host import path_entries
 
 SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")

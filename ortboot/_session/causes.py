@@ -13,16 +13,15 @@ from ortboot._data.providers import CPU, CUDA
 from ortboot._errors import Problem, SetVariable
 from ortboot._gpu import driver
 from ortboot._libraries import load
-from ortboot._session import construct, failures, out_of_memory
-from ortboot._session import model as models
+from ortboot._ort import construct, failures, out_of_memory
+from ortboot._ort import model as models
 from ortboot._system import limits, loader
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
     from ortboot._gpu.target import Target
     from ortboot._libraries.plan import Resolution
-    from ortboot._session.protocols import Ort
-    from ortboot._session.request import SessionRequest
+    from ortboot._ort.protocols import Ort
+    from ortboot._ort.request import SessionRequest
 
 # https://docs.nvidia.com/cuda/cuda-programming-guide/05-appendices/environment-variables.html
 FORCE_PTX_VARIABLES = ("CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT")
@@ -39,10 +38,9 @@ def of_failed_session(error: Exception, ort: Ort, request: SessionRequest) -> Pr
     """
     model, message = request.model, failures.message_of(error)
     on_gpu = CUDA in request.providers or not request.providers
-    with defer_signals():
-        words = _without_path(message, model)
-        known = failures.recognise(words) if on_gpu else failures.recognise_on_cpu(words)
-        problem = known.with_evidence(message) if known else models.file_problem(model)
+    words = _without_path(message, model)
+    known = failures.recognise(words) if on_gpu else failures.recognise_on_cpu(words)
+    problem = known.with_evidence(message) if known else models.file_problem(model)
     if problem:
         return problem
 
@@ -51,13 +49,12 @@ def of_failed_session(error: Exception, ort: Ort, request: SessionRequest) -> Pr
     how = "on the CPU" if request.sess_options is None else "on the CPU with default SessionOptions"
     if cpu_message is None:
         return Problem("session-failed", f"{summary}, though the model loads {how}.", (message,))
-    with defer_signals():
-        fault, cpu_fault = (
-            models.fault_in(words),
-            models.fault_in(_without_path(cpu_message, model)),
-        )
-        if message == cpu_message or (fault and fault == cpu_fault):
-            return models.problem_for(fault, model).with_evidence(message)
+    fault, cpu_fault = (
+        models.fault_in(words),
+        models.fault_in(_without_path(cpu_message, model)),
+    )
+    if message == cpu_message or (fault and fault == cpu_fault):
+        return models.problem_for(fault, model).with_evidence(message)
     evidence = (message, f"It fails otherwise {how}:", cpu_message)
     return Problem("session-failed", f"{summary}.", evidence)
 
@@ -67,17 +64,16 @@ def in_context(
 ) -> Problem:
     """Sharpen a problem with what the state of this process shows."""
     problem = load.replace_if_restart_needed(problem, resolution.request)
-    with defer_signals():
-        if out_of_memory.is_about_the_gpu(problem):
-            if target and target.gpu and driver.has_context(target.gpu.id):
-                options = request.providers.get(CUDA, {})
-                message = _ort_message(problem)
-                problem = out_of_memory.explain("model", message, target.gpu.id, options)
-            return problem.with_evidence(*limits.describe_memory_limits())
-        if problem.code in ("smoke-failed", "gpu-unsupported", "driver-too-old"):
-            return _forced_ptx(problem) or _cudnn_loaded_too_late(problem, resolution) or problem
-        if problem.code == "cpu-fallback":
-            return _no_room_for_provider(resolution) or _old_system_library(resolution) or problem
+    if out_of_memory.is_about_the_gpu(problem):
+        if target and target.gpu and driver.has_context(target.gpu.id):
+            options = request.providers.get(CUDA, {})
+            message = _ort_message(problem)
+            problem = out_of_memory.explain("model", message, target.gpu.id, options)
+        return problem.with_evidence(*limits.describe_memory_limits())
+    if problem.code in ("smoke-failed", "gpu-unsupported", "driver-too-old"):
+        return _forced_ptx(problem) or _cudnn_loaded_too_late(problem, resolution) or problem
+    if problem.code == "cpu-fallback":
+        return _no_room_for_provider(resolution) or _old_system_library(resolution) or problem
     return problem
 
 

@@ -9,27 +9,17 @@ from typing import TYPE_CHECKING, Callable, Iterable, Sequence, TypeVar
 
 from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS
 from ortboot._errors import Failure, Problem, is_waived, log, printable, waiver_note, warn
-from ortboot._gpu import devices, driver, liveness, startup
+from ortboot._gpu import devices, driver
 from ortboot._gpu.target import Gpu, Target, this_python
 from ortboot._libraries import compatibility, load, restart
 from ortboot._libraries.plan import LibraryRequest, Resolution
-from ortboot._session import (
-    causes,
-    construct,
-    failures,
-    head_start,
-    runtime,
-    settings,
-    slow_model,
-    smoke,
-    state,
-)
-from ortboot._session.model import describe
-from ortboot._session.request import SessionRequest
-from ortboot._system.signals import defer_signals
+from ortboot._ort import construct, failures, runtime, settings
+from ortboot._ort.model import describe
+from ortboot._ort.request import SessionRequest
+from ortboot._session import causes, head_start, slow_model, smoke, state
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort, Session
+    from ortboot._ort.protocols import Ort, Session
 
 T = TypeVar("T")
 # `create_session`, `patch` and the doctor differ only in this step, which makes the session.
@@ -104,19 +94,17 @@ def check_driver(resolution: Resolution, device: devices.DeviceChoice | None) ->
 
     With no device, any one of the GPUs will do.
     """
-    with defer_signals():
-        target = this_python(resolution.host)._replace(driver=driver.info())
-        _require(compatibility.driver_problems(resolution, target), target)
+    target = this_python(resolution.host)._replace(driver=driver.info())
+    _require(compatibility.driver_problems(resolution, target), target)
 
-    gpus = startup.list_gpus()
+    gpus = devices.list_gpus()
     if device is None:
         device = _first_gpu_that_suits(resolution, target, gpus)
     device_id = devices.number_of(device)
     if device_id >= len(gpus):
         raise Failure(compatibility.no_such_gpu(device_id, gpus, os.environ))
     target = target.with_gpus(gpus, device_id)
-    with defer_signals():
-        _require(compatibility.gpu_problems(resolution, target), target)
+    _require(compatibility.gpu_problems(resolution, target), target)
     return target
 
 
@@ -173,29 +161,28 @@ def _check_gpu(ort: Ort, resolution: Resolution, device: devices.DeviceChoice) -
     """Check that the driver and a GPU suit the libraries, and that ONNX Runtime offers CUDA."""
     device_id = devices.known_number(device)
     if device_id is not None and resolution.request in state.record_of(device_id).checked:
-        _require(liveness.problems(device_id))  # Only this can have changed since the last session.
+        _require(
+            driver.liveness_problems(device_id)
+        )  # Only this can have changed since the last session.
         return state.record_of(device_id).checked[resolution.request]
 
-    with defer_signals():
-        _require(restart.problems(resolution.ort))
+    _require(restart.problems(resolution.ort))
     target = check_driver(resolution, device)
     device_id = devices.number_of(device)
-    startup.start_gpu(device_id)
-    _require(liveness.problems(device_id))
+    devices.start_gpu(device_id)
+    _require(driver.liveness_problems(device_id))
     runtime.require_cuda(ort, resolution.ort, device_id)
 
     log(f"using {target.gpu}")
-    load.pin(resolution.request)
     state.record_of(device_id).checked[resolution.request] = target
     return target
 
 
 def _first_gpu_that_suits(resolution: Resolution, target: Target, gpus: Sequence[Gpu]) -> int:
     """Return the number of the first GPU for which the libraries have code, or else 0."""
-    with defer_signals():
-        for gpu in gpus:
-            if not compatibility.gpu_problems(resolution, target.with_gpus(gpus, gpu.id)):
-                return gpu.id
+    for gpu in gpus:
+        if not compatibility.gpu_problems(resolution, target.with_gpus(gpus, gpu.id)):
+            return gpu.id
     return 0
 
 

@@ -18,13 +18,13 @@ from typing import Any, Callable, Iterator
 from ortboot._data import libraries
 from ortboot._data.statuses import SUCCESS
 from ortboot._errors import Failure, log
-from ortboot._gpu import driver, startup
+from ortboot._gpu import devices, driver
 from ortboot._gpu.target import this_python
 from ortboot._libraries import load
 from ortboot._libraries.plan import LibraryFile, LibraryRequest, Resolution
-from ortboot._session import runtime, state
+from ortboot._ort import runtime
+from ortboot._session import state
 from ortboot._system import limits
-from ortboot._system.signals import defer_signals
 from ortboot._system.threads import Task, timeout_seconds
 
 # NumPy 2 and NumPy 1 import these once their core, with its BLAS, has been loaded.
@@ -102,7 +102,7 @@ def _start(resolution: Resolution, device_id: int | None, *, after_numpy: bool) 
         starting, gpu_is_idle = None, False
         if _driver_is_worth_starting(resolution, device_id):
             gpu_is_idle = not driver.is_in_use()  # Priming could upset the work of other code.
-            starting = startup.start_in_background(device_id)
+            starting = devices.start_in_background(device_id)
 
         loading = _running_library_task()
         if loading is None and not load.is_loaded(resolution.request):
@@ -123,9 +123,9 @@ def _finish() -> None:
     """Wait for the background work, and free what it took on the GPU. Raise if the driver hangs."""
     # The lock keeps other threads from getting a session to run while this one is still freeing.
     with state.head_start_lock:
-        startup.wait_until_idle()
+        devices.wait_until_idle()
         while state.head_start_tasks:
-            startup.wait_for(state.head_start_tasks[0])
+            devices.wait_for(state.head_start_tasks[0])
             task = state.head_start_tasks.pop(0)
             if task.error is not None:
                 log(f"the background job {task.name!r} failed: {task.error}")
@@ -135,13 +135,12 @@ def _finish() -> None:
 
 def _driver_is_worth_starting(resolution: Resolution, device_id: int | None) -> bool:
     # This is not left to the task. Beside an import, each of its system calls would wait 5 ms.
-    if driver.is_forked() or startup.is_busy():
+    if driver.is_forked() or devices.is_busy():
         return False
     if device_id is not None and driver.has_context(device_id):
         return False
     try:
-        with defer_signals():
-            target = this_python(resolution.host)._replace(driver=driver.info())
+        target = this_python(resolution.host)._replace(driver=driver.info())
     except Failure:
         return False
     return target.driver_runs(resolution.ort.cuda)

@@ -8,14 +8,13 @@ from typing import Iterable
 from ortboot._data.libraries import family_of
 from ortboot._data.statuses import DEVICE_UNAVAILABLE
 from ortboot._errors import Failure, Problem, log
-from ortboot._gpu import devices, driver, liveness, startup
+from ortboot._gpu import devices, driver
 from ortboot._gpu.devices import DeviceChoice
 from ortboot._libraries import load, restart
 from ortboot._libraries.plan import LibraryRequest
+from ortboot._ort.request import SessionRequest
 from ortboot._session import create, smoke, state
-from ortboot._session.request import SessionRequest
 from ortboot._system import child, loader, modules, ort_install
-from ortboot._system.signals import defer_signals
 from ortboot._system.threads import timeout_seconds
 
 EXCLUSIVE_GPU = "checking in this process, as the child found the GPU in exclusive use"
@@ -47,8 +46,7 @@ def require_available(device_id: int) -> None:
     with record.lock:
         if record.has_passed(with_cudnn=True, in_this_process=False):
             return
-        with defer_signals():
-            packages = modules.metadata_folders(loader.this_host())
+        packages = modules.metadata_folders(loader.this_host())
         if record.refusal and record.refusal.packages == packages:
             raise Failure(record.refusal.problem)
         # This is not remembered, because a preload with search_paths may yet cure it.
@@ -68,7 +66,7 @@ def require_files_and_driver(libraries: LibraryRequest, device: DeviceChoice | N
     This is much quicker than `require_available`. With no device, any one of the GPUs will do.
     """
     _require_sound_files(libraries)
-    startup.call_in_child_unless_started(
+    devices.call_in_child_unless_started(
         _check_driver, (with_the_same_libraries(libraries), device)
     )
 
@@ -76,12 +74,11 @@ def require_files_and_driver(libraries: LibraryRequest, device: DeviceChoice | N
 def problems_of_this_process(device_id: int) -> list[Problem]:
     """Report what keeps this process from the GPU, but would not keep a child from it."""
     if not driver.is_forked():
-        startup.wait_until_idle()
-    problems = liveness.problems(device_id)
+        devices.wait_until_idle()
+    problems = driver.liveness_problems(device_id)
     if problems or not modules.imported_version("onnxruntime"):
         return problems
-    with defer_signals():
-        return restart.problems(ort_install.installed(loader.this_host()))
+    return restart.problems(ort_install.installed(loader.this_host()))
 
 
 def cpu_is_safe(libraries: LibraryRequest) -> bool:
@@ -98,8 +95,7 @@ def cpu_is_safe(libraries: LibraryRequest) -> bool:
 
 def with_the_same_libraries(libraries: LibraryRequest) -> LibraryRequest:
     """Return a request that has a child look first where this process got its libraries."""
-    with defer_signals():
-        paths = [path for path in loader.loaded_paths() if family_of(os.path.basename(path))]
+    paths = [path for path in loader.loaded_paths() if family_of(os.path.basename(path))]
     folders = tuple(dict.fromkeys(os.path.dirname(path) for path in paths))
     return libraries._replace(search_paths=folders + libraries.search_paths)
 
@@ -117,12 +113,11 @@ def _require_sound_files(libraries: LibraryRequest) -> None:
 
 def _require_working_import_hooks() -> None:
     """Turn an exception from another package's import hook into a reason to answer no."""
-    with defer_signals():
-        try:
-            modules.locate("onnxruntime")
-        except Exception as error:
-            summary = f"An import hook fails when it is asked for onnxruntime: {error!r}"
-            raise Failure(Problem("ort-incompatible", summary)) from error
+    try:
+        modules.locate("onnxruntime")
+    except Exception as error:
+        summary = f"An import hook fails when it is asked for onnxruntime: {error!r}"
+        raise Failure(Problem("ort-incompatible", summary)) from error
 
 
 def _validate_in_child(libraries: LibraryRequest, device_id: int) -> bool:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Iterator
 
 from ortboot._data.providers import CPU, HEAVY_OPERATORS
 from ortboot._errors import SlowModelWarning, printable, warn
-from ortboot._session import construct, state
-from ortboot._session.model import describe
+from ortboot._ort import construct
+from ortboot._ort.model import describe
+from ortboot._session import state
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort, Session, SessionOptions
+    from ortboot._ort.protocols import Ort, Session, SessionOptions
 
 RECORD = "session.record_ep_graph_assignment_info"
 

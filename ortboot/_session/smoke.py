@@ -9,17 +9,17 @@ from ortboot._data.providers import CONV_SEARCH_OPTION, CPU, CUDA
 from ortboot._data.releases import FIRST_TO_REFUSE_CPU_NODES
 from ortboot._errors import Failure, Problem, log
 from ortboot._gpu import driver
-from ortboot._session import construct, failures, state
+from ortboot._ort import construct, failures
+from ortboot._session import state
 from ortboot._system.host import read_text
 from ortboot._system.ort_install import release_of
-from ortboot._system.signals import defer_signals
 from ortboot._system.threads import Task
 
 if TYPE_CHECKING:
     from numpy import ndarray
 
-    from ortboot._session.protocols import Ort, Providers, Session, SessionOptions
-    from ortboot._session.request import SessionRequest
+    from ortboot._ort.protocols import Ort, Providers, Session, SessionOptions
+    from ortboot._ort.request import SessionRequest
 
     Inputs = Mapping[str, ndarray]
 
@@ -106,14 +106,13 @@ def _infer_with_profile(
     ort: Ort, model: bytes, sess_options: SessionOptions, providers: Providers, inputs: Inputs
 ) -> ndarray:
     """Run the model on an old release, which tells where a node ran only in a profile's file."""
-    with defer_signals():
-        from tempfile import TemporaryDirectory
+    from tempfile import TemporaryDirectory
 
-        try:
-            scratch = TemporaryDirectory(prefix="ortboot-")
-        except OSError as error:
-            log(f"not checking where the smoke model's nodes run, as that takes a file: {error}")
-            scratch = None
+    try:
+        scratch = TemporaryDirectory(prefix="ortboot-")
+    except OSError as error:
+        log(f"not checking where the smoke model's nodes run, as that takes a file: {error}")
+        scratch = None
     if scratch is None:
         return _run(construct.session(ort, model, sess_options, providers), inputs)
 
@@ -125,8 +124,7 @@ def _infer_with_profile(
             result = _run(session, inputs)
         finally:
             path = session.end_profiling()
-        with defer_signals():
-            profile = read_text(path)  # On a full disk it is empty, which proves nothing.
+        profile = read_text(path)  # On a full disk it is empty, which proves nothing.
     if CPU in profile or (profile and CUDA not in profile):
         raise Failure(Problem("cpu-fallback", "ONNX Runtime ran the smoke model on the CPU."))
     return result

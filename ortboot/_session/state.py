@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from ortboot._errors import Problem
     from ortboot._gpu.target import Target
     from ortboot._libraries.plan import LibraryRequest
+    from ortboot._ort.protocols import Runner
     from ortboot._session.head_start import Primer
-    from ortboot._session.protocols import Runner
     from ortboot._system.threads import Task
 
 

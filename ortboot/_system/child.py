@@ -2,6 +2,7 @@
 
 The two processes share a file, which is the child's stdin. The parent writes the call into it, and
 the child appends a message at each stage, so that its death loses nothing that it had found.
+Its stderr is kept too, as that is often the only place where ONNX Runtime gives a reason.
 """
 
 from __future__ import annotations
@@ -11,9 +12,11 @@ import io
 import math
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -21,7 +24,7 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any, Callable, NamedTuple, TypeVar, cast
 
 from ortboot._errors import Failure, OrtbootError, Problem, log
-from ortboot._system import limits, stderr
+from ortboot._system import limits
 from ortboot._system.signals import defer_signals
 from ortboot._system.threads import TIMEOUT_HINT, timeout_seconds
 
@@ -44,6 +47,13 @@ PR_SET_PDEATHSIG = 1  # https://man7.org/linux/man-pages/man2/pr_set_pdeathsig.2
 SYNCHRONIZE, INFINITE, WT_EXECUTEONLYONCE = 0x100000, 0xFFFFFFFF, 8
 
 _channel: IO[bytes] | None = None  # This is set only in a child.
+
+MFD_CLOEXEC = 1  # https://man7.org/linux/man-pages/man2/memfd_create.2.html
+LOG_ENTRY = re.compile(r"\[([VIWEF]):onnxruntime")  # The letter is the severity.
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+LINES_QUOTED = 8
+# A message starts with C++ signatures and ends with the cause, so only its middle is ever cut.
+MAX_QUOTED_LENGTH = 4000
 
 
 class Unavailable(Exception):
@@ -97,12 +107,12 @@ def call(
         _stop(child)
         with defer_signals():
             progress, ending = _read_messages(channel, start=len(request))
-            last_lines = stderr.last_lines(stderr.read_log(output))
+            log_lines = last_lines(read_log(output))
 
     if ending is None:
         stage = progress.doing
         problem = _crash(child.returncode, stage) if has_ended else _hang(timeout, stage)
-        raise Died(problem.with_evidence(*last_lines), progress.value)
+        raise Died(problem.with_evidence(*log_lines), progress.value)
     if ending.error is None:
         return cast("T", ending.value)
     if isinstance(ending.error, (Failure, OrtbootError)):
@@ -128,7 +138,7 @@ def with_logged_reason(problem: Problem) -> Problem:
         return problem
     sys.stderr.flush()
     with open(STDERR, "rb", closefd=False) as output:
-        errors = stderr.last_errors(stderr.read_log(output))
+        errors = last_errors(read_log(output))
     if not errors:
         return problem
     cause = limits.from_message("\n".join(errors)) or problem
@@ -155,6 +165,38 @@ def serve() -> None:
     os._exit(0)  # Taking CUDA down in good order would only cost time.
 
 
+def scratch_file() -> IO[bytes]:
+    """Open a nameless file. On Linux it is in memory, as no folder may be writable."""
+    # Pythons that were built for old systems lack os.memfd_create, even where the C library has it.
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    create = getattr(libc, "memfd_create", None)
+    descriptor = create(b"ortboot", MFD_CLOEXEC) if create else -1
+    return open(descriptor, "w+b") if descriptor >= 0 else tempfile.TemporaryFile()
+
+
+def read_log(file: IO[bytes]) -> str:
+    """Return all that has been written to a file that took the place of stderr, as plain text."""
+    file.seek(0)
+    data = file.read().replace(b"\0", b"")  # On Windows, ONNX Runtime writes its lines in UTF-16.
+    return COLOUR.sub("", data.decode(errors="replace")).replace("\r", "")
+
+
+def last_lines(log: str) -> list[str]:
+    """Return the end of a log, without verbose entries and short enough to quote as evidence."""
+    lines = [line for line in log.splitlines() if line.strip() and _severity(line) != "V"]
+    return [_shorten(line) for line in lines[-LINES_QUOTED:]]
+
+
+def last_errors(log: str) -> list[str]:
+    """Return the last of ONNX Runtime's error entries, with the lines that continue them."""
+    lines, severity = [], ""
+    for line in log.splitlines():
+        severity = _severity(line) or severity
+        if severity == "E":
+            lines.append(line)
+    return last_lines("\n".join(lines))
+
+
 def _start(
     request: bytes, cleanup: ExitStack
 ) -> tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]:
@@ -165,8 +207,8 @@ def _start(
     env = {name: value for name, value in os.environ.items() if name != "ORTBOOT_RUN"}
     try:
         command = [_interpreter(), "-c", BOOTSTRAP, str(os.getpid()), *path]
-        channel = cleanup.enter_context(stderr.scratch_file())
-        output = cleanup.enter_context(stderr.scratch_file())
+        channel = cleanup.enter_context(scratch_file())
+        output = cleanup.enter_context(scratch_file())
         channel.write(request)
         channel.seek(0)
         child = subprocess.Popen(
@@ -280,3 +322,13 @@ def _die_with_parent(parent_id: int) -> None:
             wintypes.ULONG(INFINITE),
             WT_EXECUTEONLYONCE,
         )
+
+
+def _severity(line: str) -> str:
+    entry = LOG_ENTRY.search(line)
+    return entry[1] if entry else ""
+
+
+def _shorten(line: str) -> str:
+    half = MAX_QUOTED_LENGTH // 2
+    return line if len(line) <= MAX_QUOTED_LENGTH else f"{line[:half]} [...] {line[-half:]}"

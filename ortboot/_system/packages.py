@@ -1,4 +1,4 @@
-"""Reading the metadata of the installed Python packages.
+"""The installed Python packages: their metadata, and specifiers such as ">=1.19,<1.27".
 
 This module is slow to import and to use, so only fixes and reports do.
 """
@@ -11,10 +11,12 @@ from email.parser import HeaderParser
 from typing import Iterable, Mapping, NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from ortboot._data.releases import STAND_IN_MARK, WHEELS
-from ortboot._system.host import Host
+from ortboot._system.host import Host, dotted, version_numbers
 
 if sys.version_info >= (3, 10):
     from importlib.metadata import distributions
@@ -124,6 +126,39 @@ def torch_pins(packages: Mapping[str, Package]) -> dict[str, str]:
     }
 
 
+def allows(specifier: str, version: str) -> bool:
+    """Return whether a specifier allows a version. It allows no empty or malformed one."""
+    try:
+        return SpecifierSet(specifier).contains(Version(version), prereleases=True)
+    except InvalidVersion:
+        return False
+
+
+def named_in(*specifiers: str) -> list[str]:
+    """Return the versions that occur in some specifiers."""
+    clauses = sorted(SpecifierSet(",".join(specifiers)), key=str)
+    return [clause.version.rstrip(".*") for clause in clauses]
+
+
+def overlap(*specifiers: str) -> bool:
+    """Return whether some version satisfies all the specifiers."""
+    joined = ",".join(specifiers)
+    return any(allows(joined, version) for version in _versions_to_test(joined))
+
+
+def intersect(*specifiers: str) -> str:
+    """Return a specifier for what all of them allow, without the clauses that add nothing."""
+    words = "".join(",".join(specifiers).split())
+    clauses = list(dict.fromkeys(filter(None, words.split(","))))
+    versions = _versions_to_test(words)
+    allowed = [version for version in versions if allows(words, version)]
+    for clause in clauses[::-1]:
+        others = [each for each in clauses if each != clause]
+        if allowed == [version for version in versions if allows(",".join(others), version)]:
+            clauses = others
+    return ",".join(sorted(clauses, key=lambda clause: ">~=<!".index(clause[0])))
+
+
 def _requested_extras(
     name: str, packages: Mapping[str, Package], declared: Iterable[Requirement]
 ) -> list[str]:
@@ -138,3 +173,16 @@ def _requested_extras(
 def _may_require(package: Package, name: str) -> bool:
     """Return whether a name occurs in a package's requirements, without the cost of parsing."""
     return any(name in text.lower().replace("_", "-") for text in package.requires)
+
+
+def _versions_to_test(specifier: str) -> list[str]:
+    """Return each named version, one just above it, and those at which its wildcards end.
+
+    `packaging` tests one version at a time, but its answer can only change at one of these.
+    """
+    versions = ["0", *named_in(specifier)]
+    for version in named_in(specifier):
+        numbers = version_numbers(version.partition("+")[0])
+        ends = [(*numbers[:index], number + 1) for index, number in enumerate(numbers)]
+        versions += [dotted(each) for each in (*ends, (*numbers, 0, 0, 1))]
+    return versions

@@ -10,7 +10,7 @@ from ortboot._data.releases import FIRST_TO_LIST_NODES
 from ortboot._doctor.placement import has_gpu_convolutions
 from ortboot._doctor.report import Placement
 from ortboot._errors import OrtbootError
-from ortboot._session import options
+from ortboot._ort import options
 
 # This names the time by which the candidates are compared.
 Measure = Literal["steady", "new_shape"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Callable, NamedTuple, Sequence, TypeVar
 
+from ortboot._advice.explain import ExplainFailures
 from ortboot._doctor import diagnosis
 from ortboot._doctor.report import Report
 from ortboot._errors import Failure, OrtbootError, Problem
-from ortboot._explain import ExplainFailures
 from ortboot._gpu.devices import DeviceChoice
 from ortboot._system import child
 from ortboot._system.ort_install import release_of

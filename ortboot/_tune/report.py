@@ -7,8 +7,8 @@ from typing import Iterator, Sequence
 
 from ortboot._data.providers import CONV_SEARCH_OPTION, CPU
 from ortboot._doctor import report as doctor_report
-from ortboot._doctor.text import operator_rows
-from ortboot._output import json_heading, labelled_lines, problem_lines, problems_to_json
+from ortboot._doctor.report import operator_rows
+from ortboot._system.output import json_heading, labelled_lines, problem_lines, problems_to_json
 from ortboot._tune import choice
 from ortboot._tune.choice import ON_CPU, Candidate, Measure, Result, Spread
 from ortboot._tune.command import ROUNDS, Tuning

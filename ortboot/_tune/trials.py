@@ -9,20 +9,21 @@ from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence
 
 import numpy
 
+from ortboot._advice.explain import ExplainFailures
 from ortboot._api import create_session
 from ortboot._doctor.cpu_nodes import read_graph
 from ortboot._doctor.placement import Input, inputs_of
 from ortboot._errors import Failure, OrtbootError, Problem, bad_option
-from ortboot._explain import ExplainFailures
 from ortboot._libraries.plan import LibraryRequest
-from ortboot._session import create, failures
-from ortboot._session.request import SessionRequest
+from ortboot._ort import failures
+from ortboot._ort.request import SessionRequest
+from ortboot._session import create
 from ortboot._system import child
 from ortboot._tune.choice import Candidate, Timing
 from ortboot._tune.inputs import Feed, shapes_of, with_other_shapes, with_zeros
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Session
+    from ortboot._ort.protocols import Session
 
 Outputs = Sequence[Any]
 

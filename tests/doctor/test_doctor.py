@@ -18,7 +18,7 @@ from support.world import World
 
 import ortboot
 from ortboot import _cli
-from ortboot._doctor import text
+from ortboot._doctor.report import render
 
 KEYS = {
     *("schema_version", "ok", "ortboot", "python", "device_id", "onnxruntime", "driver", "gpus"),
@@ -111,7 +111,7 @@ def test_fixes_agree_with_each_other_when_the_driver_is_too_old(world):
 
 
 def test_verbose_shows_where_it_looked_and_what_it_turned_down(unusual):
-    screen = text.render(unusual.report, verbose=True)
+    screen = render(unusual.report, verbose=True)
     assert "(ORTBOOT_PATH)" in screen and "libcublas.so.12 is not a shared" in screen
     [rejected] = unusual.report.to_dict()["rejected"]
     assert list(rejected) == ["path", "reason"]

@@ -5,7 +5,7 @@ import pytest
 from ortboot._data import statuses
 from ortboot._errors import SetVariable
 from ortboot._gpu import causes as driver_problems
-from ortboot._session import failures
+from ortboot._ort import failures
 from ortboot._system.host import Host
 
 DEVICE = "sys/bus/pci/devices/0000:01:00.0"

@@ -133,7 +133,7 @@ def test_input_is_not_read_before_it_is_written(subtracts, options):
     def program():
         import torch
 
-        from ortboot._gpu import streams
+        from ortboot._inference import streams
 
         session = ortboot.create_session("model.onnx", provider_options=options)
         counts = [count_early_reads(session)]

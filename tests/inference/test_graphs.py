@@ -22,7 +22,7 @@ from support.running import (
 )
 
 import ortboot
-from ortboot._gpu.streams import CU_MEMORYTYPE_DEVICE
+from ortboot._inference.streams import CU_MEMORYTYPE_DEVICE
 
 pytestmark = pytest.mark.provider
 

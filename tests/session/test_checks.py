@@ -10,7 +10,7 @@ from support import native
 from support.inside import attempt, in_a_fork
 
 import ortboot
-from ortboot._session import failures
+from ortboot._ort import failures
 
 
 def missing_library(machine):

@@ -16,7 +16,7 @@ import ortboot
 from ortboot._errors import Failure
 from ortboot._gpu import devices
 from ortboot._gpu.target import Gpu
-from ortboot._session.options import parse_device
+from ortboot._ort.options import parse_device
 
 CUDA = "CUDAExecutionProvider"
 FIRST, SECOND = "a0a1a2a3-a4a5-a6a7-a8a9-aaabacadaeaf", "b0b1b2b3-b4b5-b6b7-b8b9-babbbcbdbebf"

@@ -8,7 +8,7 @@ import pytest
 
 from ortboot._data.providers import CPU, CUDA, NEWEST_KNOWN_RELEASE, TENSORRT
 from ortboot._errors import Failure
-from ortboot._session import request
+from ortboot._ort import request
 
 REPORT_4 = {
     "device_id": 0,

@@ -10,7 +10,7 @@ from support.inside import attempt
 from support.process import told
 
 import ortboot
-from ortboot._gpu import startup
+from ortboot._gpu import devices
 from ortboot._session import smoke, state
 from ortboot._system import threads
 
@@ -142,7 +142,7 @@ def test_exit_waits_for_a_first_use_that_is_only_slow(logging_libraries):
 
     def program():
         ortboot.warm_up()
-        startup.wait_until_idle()
+        devices.wait_until_idle()
         threads.EXIT_WAIT_SECONDS = 0.05
 
     logging_libraries.run(program, FAKE_FIRST_USE_MS=200)

@@ -9,7 +9,7 @@ import pytest
 import ortboot
 from ortboot._data.providers import CUDA, NEWEST_KNOWN_RELEASE, STREAM_OPTION
 from ortboot._errors import Failure
-from ortboot._session import request
+from ortboot._ort import request
 
 
 def build(release=NEWEST_KNOWN_RELEASE, **options):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ortboot._system import versions
+from ortboot._system.packages import allows, intersect, overlap
 
 # This has a version below, between and above any that the specifiers can name.
 EVERY_VERSION = [
@@ -43,7 +43,7 @@ def allowed_by(*specifiers):
 @example([">=1.1.1,!=1.1.1.*", "<1.2"])
 @example(["==9.*", "!=9.0.*"])
 def test_overlap_finds_any_common_version(specifiers):
-    assert versions.overlap(*specifiers) == bool(allowed_by(*specifiers))
+    assert overlap(*specifiers) == bool(allowed_by(*specifiers))
 
 
 @settings(deadline=None, derandomize=True, max_examples=50)
@@ -51,15 +51,15 @@ def test_overlap_finds_any_common_version(specifiers):
 @example([">=1.1,<2", "~=1.1.1"])
 @example([">=9.1,<10", "==9.1.*"])
 def test_intersection_allows_what_all_allow(specifiers):
-    assert allowed_by(versions.intersect(*specifiers)) == allowed_by(*specifiers)
+    assert allowed_by(intersect(*specifiers)) == allowed_by(*specifiers)
 
 
 def test_intersection_has_no_clause_that_adds_nothing():
-    assert versions.intersect(">=1.19, <1.27", "", ">=1.17,!=1.24.0,<2") == ">=1.19,<1.27,!=1.24.0"
+    assert intersect(">=1.19, <1.27", "", ">=1.17,!=1.24.0,<2") == ">=1.19,<1.27,!=1.24.0"
 
 
 @pytest.mark.parametrize(
     "version, is_allowed", [("1.2rc1", True), ("1.2+ortboot", True), ("", False), ("new", False)]
 )
 def test_any_real_version_can_be_allowed(version, is_allowed):
-    assert versions.allows(">=1", version) == is_allowed
+    assert allows(">=1", version) == is_allowed

@@ -104,8 +104,8 @@ def test_report_4_pairs_on_1_6(home):
     def plain_and_converted():
         import onnxruntime
 
-        from ortboot._session import construct
-        from ortboot._session import request as requests
+        from ortboot._ort import construct
+        from ortboot._ort import request as requests
         from ortboot._system.ort_install import installed_release
 
         try:

@@ -17,8 +17,7 @@ from ortboot._advice.wheels import wheels_for
 from ortboot._data import nvidia_packages
 from ortboot._data.releases import CPU_WHEEL, GPU_WHEEL, WHEELS
 from ortboot._fix.plan import Draft, Job, Refusal
-from ortboot._system import versions
-from ortboot._system.packages import torch_pins
+from ortboot._system.packages import intersect, overlap, torch_pins
 
 GPU_NAME = re.compile(r"gpu|cuda|cu\d\d")  # An extra or a feature for CUDA is named so.
 OUR_CUDA_EXTRA = re.compile(r"(ortboot[^\s\[]*\s*\[[^\]]*)\bcu1\d\b", re.IGNORECASE)
@@ -87,7 +86,7 @@ def fitted(
     # That is not so if the installed GPU wheel has moved past it.
     have = job.installation.version_of(GPU_WHEEL).partition("+")[0]
     left = [each for each in declared if _was_left(each, scope_of(job))]
-    left = [each for each in left if not have or versions.overlap(str(each.specifier), f">={have}")]
+    left = [each for each in left if not have or overlap(str(each.specifier), f">={have}")]
     declared = list(filter(applies, declared))
     pins = [str(each.specifier) for each in declared + left if each.name == CPU_WHEEL]
     drafts = []
@@ -108,7 +107,7 @@ def fitted(
             raise by_hand(draft, job, f"{overruled[0].name} comes from a URL. In its place")
         remarks = [OVERRULED.format(each) for each in overruled]
         if draft not in pinned:
-            remarks.append(f"The GPU build cannot keep to {CPU_WHEEL}{versions.intersect(*pins)}.")
+            remarks.append(f"The GPU build cannot keep to {CPU_WHEEL}{intersect(*pins)}.")
         yield draft._replace(remarks=tuple(remarks))
 
 
@@ -119,7 +118,7 @@ def rules_out(requirement: Requirement, draft: Draft) -> bool:
         return any(nvidia_packages.share_paths(name, each) for each in needed)
     if requirement.url and draft.stack.releases:
         return True
-    return not versions.overlap(needed[name], str(requirement.specifier))
+    return not overlap(needed[name], str(requirement.specifier))
 
 
 def left_to_others(text: str, requirement: Requirement, scope: Scope) -> str:
@@ -167,8 +166,8 @@ def _narrowed(drafts: Sequence[Draft], specifiers: Sequence[str], job: Job) -> l
         needed = draft.wheels.needed
         if GPU_WHEEL not in needed:
             result.append(draft)
-        elif versions.overlap(needed[GPU_WHEEL], *specifiers):
-            narrower = versions.intersect(needed[GPU_WHEEL], *specifiers)
+        elif overlap(needed[GPU_WHEEL], *specifiers):
+            narrower = intersect(needed[GPU_WHEEL], *specifiers)
             wheels = replace(draft.wheels, needed={**needed, GPU_WHEEL: narrower})
             result.append(Draft(draft.stack, wheels, wheels.to_install(job.installation)))
     return result

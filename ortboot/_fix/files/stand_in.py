@@ -15,7 +15,7 @@ from typing import Sequence
 
 from ortboot._data.releases import STAND_IN_MARK
 from ortboot._fix.plan import Write
-from ortboot._system import versions
+from ortboot._system.packages import allows, named_in
 
 WHEEL = "Wheel-Version: 1.0\nGenerator: ortboot\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 READABLE_BY_ALL = (stat.S_IFREG | 0o644) << 16  # A zip keeps the mode in the upper half.
@@ -26,8 +26,8 @@ UNREAL_VERSIONS = ("1.999", *(f"1.{minor}.999" for minor in range(99, 0, -1)))
 
 def version_for(specifiers: Sequence[str]) -> str:
     """Return a version that satisfies everyone who asks for the real wheel, if any does."""
-    candidates = (*UNREAL_VERSIONS, *versions.named_in(*specifiers))
-    fitting = (each for each in candidates if versions.allows(",".join(specifiers), each))
+    candidates = (*UNREAL_VERSIONS, *named_in(*specifiers))
+    fitting = (each for each in candidates if allows(",".join(specifiers), each))
     return next(fitting, candidates[0]).partition("+")[0] + STAND_IN_MARK
 
 

@@ -14,8 +14,7 @@ from ortboot._fix.files.declarations import GPU_NAME, applies
 from ortboot._fix.files.manifest import Declaration, Manifest
 from ortboot._fix.plan import Job, Refusal
 from ortboot._system.host import absolute_path
-from ortboot._system.packages import dependents_of
-from ortboot._system.versions import allows
+from ortboot._system.packages import allows, dependents_of
 
 POETRY = ("tool", "poetry")
 IS_IN_MAIN = "{} has the GPU build in its main dependencies. Delete ortboot's lines there first."

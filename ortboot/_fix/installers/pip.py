@@ -21,8 +21,7 @@ from ortboot._fix import scratch, undo
 from ortboot._fix.files import declarations, requirements_txt, stand_in
 from ortboot._fix.files.requirements_txt import RequirementFile
 from ortboot._fix.plan import Draft, Job, Plan, Step, Write
-from ortboot._system import versions
-from ortboot._system.packages import dependents_of
+from ortboot._system.packages import allows, dependents_of
 
 PIP_WITH_REPORT = ">=22.2"
 
@@ -94,7 +93,7 @@ def _stand_ins(draft: Draft, installation: Installation, lines: list[Requirement
         have, specifiers = installation.packages.get(name), [str(e.specifier) for e in wanted]
         # A stand-in of format 1 requires nothing.
         is_ours = have and have.is_stand_in and have.requires and not draft.requirements
-        if have and is_ours and versions.allows(",".join(specifiers), have.version):
+        if have and is_ours and allows(",".join(specifiers), have.version):
             continue
         if wanted or (have and name == CPU_WHEEL):
             writes.append(stand_in.write(folder, name, stand_in.version_for(specifiers), requires))
@@ -112,7 +111,7 @@ def _constraints(draft: Draft, installation: Installation, files: list[Requireme
     lines = []
     for each in filter(declarations.applies, required):
         have = "" if each.name in changing else installation.version_of(each.name)
-        if each.name not in RIVALS and (not have or versions.allows(str(each.specifier), have)):
+        if each.name not in RIVALS and (not have or allows(str(each.specifier), have)):
             lines.append(f"{each.name}{each.specifier}")
     return "\n".join(sorted(set(lines)))
 
@@ -133,7 +132,7 @@ def _dry_run(draft: Draft, job: Job, sources: str, constraints: str) -> dict[str
             return uv_would_install(scratch.ask([*words, *upgrades]).stderr)
 
         variables = []
-        if not versions.allows(PIP_WITH_REPORT, installation.version_of("pip")):
+        if not allows(PIP_WITH_REPORT, installation.version_of("pip")):
             scratch.ask([*install, "--target", folder, f"pip{PIP_WITH_REPORT}"])
             variables.append(SetVariable("PYTHONPATH", folder))
         scratch.ask([*words, "--report", str(report), *["--upgrade"] * upgrade], variables)

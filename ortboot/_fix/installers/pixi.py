@@ -18,8 +18,8 @@ from ortboot._fix.files import declarations, text
 from ortboot._fix.files.manifest import Manifest, inline
 from ortboot._fix.installers.conda import drafts as condas_drafts
 from ortboot._fix.plan import Draft, Job, Plan, Refusal
-from ortboot._system import versions
 from ortboot._system.host import list_folder, read_text
+from ortboot._system.packages import allows, intersect, overlap
 
 PLATFORM = "linux-64"  # conda-forge has the GPU build for no other.
 # From this release, a platform says which driver it has, and [system-requirements] is deprecated.
@@ -106,11 +106,11 @@ def _declare(
             if name not in bounds or line.is_ours or not declarations.applies(each):
                 continue
             pin = str(each.specifier)
-            gives_way = bool(pin) and not (keeps_pins and versions.overlap(bounds[name], pin))
+            gives_way = bool(pin) and not (keeps_pins and overlap(bounds[name], pin))
             if gives_way:
                 remarks.append(declarations.OVERRULED.format(each))
             else:
-                bounds[name] = versions.intersect(bounds[name], pin)
+                bounds[name] = intersect(bounds[name], pin)
             if each.name == GPU_WHEEL and has_one_platform:
                 del line.holder[line.key]
             elif each.name == GPU_WHEEL or (gives_way and place in from_pypi):
@@ -130,7 +130,7 @@ def _ask_for_a_driver(draft: Draft, job: Job, manifest: Manifest, feature: Key) 
     if not draft.stack.cuda or declared.startswith(cuda):
         return ()
     record = json.loads(read_text(os.path.join(job.installation.prefix, "conda-meta", "pixi")))
-    is_new = versions.allows(PIXI_WITH_RICH_PLATFORMS, record.get("pixi_version", ""))
+    is_new = allows(PIXI_WITH_RICH_PLATFORMS, record.get("pixi_version", ""))
     # That command changes every environment, and the two forms cannot be mixed.
     if is_new and feature == top and "system-requirements" not in manifest.text:
         return ("workspace", "platform", "edit", PLATFORM, "--cuda", cuda)

@@ -19,8 +19,7 @@ from ortboot._fix.files.manifest import Declaration, inline
 from ortboot._fix.files.workspace import POETRY, Section, Workspace
 from ortboot._fix.plan import MARK, Draft, Job, Plan, Refusal, Step, Unresolved, Write
 from ortboot._libraries import builds
-from ortboot._system import versions
-from ortboot._system.packages import torch_pins
+from ortboot._system.packages import allows, overlap, torch_pins
 
 STAND_IN_FOLDER = "ortboot-wheels"
 STAND_IN_COMMENT = f"{MARK} an empty wheel, as the real one would overwrite the GPU build"
@@ -73,7 +72,7 @@ def plan(
     installation, wheels = job.installation, draft.wheels
     for name, specifier in wheels.needed.items():
         version = new.get(name) or installation.version_of(name)
-        if not versions.allows(specifier, version):
+        if not allows(specifier, version):
             raise Unresolved(OUTRANKED.format(name, version or "no version", specifier))
     to_uninstall = [*wheels.remove, *wheels.reinstall]
     steps = [*start, Run(tuple(sync))] if new else [*start]
@@ -102,7 +101,7 @@ def stand_in_for(
     """Return the relative path of a stand-in that fits, and any step that has to write it."""
     for path in (entry["path"] for entry in old):
         version = os.path.basename(path).partition("-")[2].partition("-")[0]
-        if versions.allows(",".join(required), version) and os.path.isfile(f"{folder}/{path}"):
+        if allows(",".join(required), version) and os.path.isfile(f"{folder}/{path}"):
             return path, []
     where = os.path.join(folder, STAND_IN_FOLDER)
     write = stand_in.write(where, name, stand_in.version_for(required), requires)
@@ -210,11 +209,11 @@ def _scope(draft: Draft, job: Job, workspace: Workspace) -> Scope:
         return scope
     rows = builds.ort_rows(job.target, on_conda=False)
     ranges = [builds.Releases((row,), False).versions for row in rows]
-    fitting = [row for row, each in zip(rows, ranges) if versions.overlap(wanted, each)]
+    fitting = [row for row, each in zip(rows, ranges) if overlap(wanted, each)]
     oldest = min((row.pythons[0] for row in fitting), default=0)
     in_poetry = [str(each.specifier) for each in theirs if each.name == "python"]
     pythons = workspace.root.get("project", "requires-python") or "".join(in_poetry)
-    admits_older = versions.overlap(str(pythons), f">=3.8,<3.{oldest}")
+    admits_older = overlap(str(pythons), f">=3.8,<3.{oldest}")
     # On later Pythons, other packages need NumPy 2.
     newest = job.target.python[1] if draft.stack.numpy_1 else 0
     return scope._replace(oldest_python=oldest if admits_older else 0, newest_python=newest)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, cast
 from ortboot._data.providers import CUDA
 from ortboot._errors import ORT_CODES, Failure, Problem, log
 from ortboot._libraries.plan import Resolution
-from ortboot._session import plugin
+from ortboot._ort import plugin
 from ortboot._system import limits, loader, modules
 from ortboot._system.ort_install import OrtInstall
 from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort
+    from ortboot._ort.protocols import Ort
 
 CANNOT_RUN_AT_ALL = ("ort-missing", "ort-incompatible")
 NUMPY_PHRASES = ("_ARRAY_API", "numpy", "API version")

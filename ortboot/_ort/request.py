@@ -17,11 +17,11 @@ from ortboot._data.providers import (
 from ortboot._errors import bad_option
 from ortboot._gpu.devices import CPU_DEVICE, DeviceChoice
 from ortboot._libraries.plan import LibraryRequest, absolute_folders
-from ortboot._session import construct, options
-from ortboot._session.settings import NO_SETTINGS, Settings
+from ortboot._ort import construct, options
+from ortboot._ort.settings import NO_SETTINGS, Settings
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Providers, SessionOptions
+    from ortboot._ort.protocols import Providers, SessionOptions
 
 SUFFIX = "ExecutionProvider"
 FULL_NAMES = {

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Callable, Mapping
 from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS, OPTIONS, TENSORRT
 from ortboot._data.releases import FIRST_TO_WARN_OF_DEVICE_ID
 from ortboot._errors import Failure, Problem, bad_option, log, raised_in
-from ortboot._session import failures, options, plugin
+from ortboot._ort import failures, options, plugin
 from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort, Providers, RunOptions, Session, SessionOptions
+    from ortboot._ort.protocols import Ort, Providers, RunOptions, Session, SessionOptions
 
 LOG_ONLY_FATAL = 4  # This is a log_severity_level.
 DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Iterable
 from ortboot._data.providers import CUDA, PLUGIN_OPTIONS, is_plugin_only_option
 from ortboot._data.releases import FIRST_FOR_THE_CUDA_PLUGIN
 from ortboot._errors import Failure, Problem, warn
-from ortboot._session import failures
+from ortboot._ort import failures
 from ortboot._system.ort_install import release_of
 from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort, SessionOptions
+    from ortboot._ort.protocols import Ort, SessionOptions
 
 
 def is_bundled(ort: Ort) -> bool:

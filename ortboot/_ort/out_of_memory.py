@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple
 
 from ortboot._errors import Failure, Problem
 from ortboot._gpu import driver
-from ortboot._session import failures, state
+from ortboot._ort import failures
+from ortboot._session import state
 from ortboot._system import modules
 from ortboot._system.limits import MIB
 

@@ -10,7 +10,7 @@ from ortboot._system import limits
 from ortboot._system.host import absolute_path
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Session
+    from ortboot._ort.protocols import Session
 
 LFS_POINTER = b"version https://git-lfs"
 # A file starts with one of these if its download has gone wrong, or if it has another format.

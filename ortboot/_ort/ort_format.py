@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ortboot._data.providers import COPY_TO_CPU, COPY_TO_GPU, CPU, CUDA, TENSORRT
 from ortboot._errors import Failure, log
-from ortboot._session import construct, failures, out_of_memory, slow_model
+from ortboot._ort import construct, failures, out_of_memory
+from ortboot._session import slow_model
 
 if TYPE_CHECKING:
-    from ortboot._session.protocols import Ort, Session
-    from ortboot._session.request import SessionRequest
+    from ortboot._ort.protocols import Ort, Session
+    from ortboot._ort.request import SessionRequest
 
 # The other options of CUDA have no say in where a node runs, and some must not be used twice.
 OPTIONS_OF_A_TRIAL = ("device_id", "enable_cudnn")

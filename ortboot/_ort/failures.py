@@ -12,7 +12,6 @@ from ortboot._data.providers import CUDA, TENSORRT
 from ortboot._data.releases import CUDA_UNAVAILABLE, TENSORRT_UNAVAILABLE
 from ortboot._errors import Problem, log, raised_in
 from ortboot._system import limits
-from ortboot._system.signals import defer_signals
 
 T = TypeVar("T")
 
@@ -139,12 +138,11 @@ def release_frames(error: BaseException) -> None:
 
     An error may be kept for long, and a session among those variables would keep its GPU memory.
     """
-    with defer_signals():
-        import traceback
+    import traceback
 
-        traceback.clear_frames(error.__traceback__)
-        if error.__cause__:
-            traceback.clear_frames(error.__cause__.__traceback__)
+    traceback.clear_frames(error.__traceback__)
+    if error.__cause__:
+        traceback.clear_frames(error.__cause__.__traceback__)
 
 
 def _status_in(message: str) -> int:

@@ -16,7 +16,6 @@ from ortboot._errors import (
 )
 from ortboot._libraries.plan import LibraryRequest
 from ortboot._system import limits, loader
-from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
     from ortboot._gpu.target import Target
@@ -66,37 +65,33 @@ def errors_for(
     # At a limit of the process, even an import may be more than it can do.
     if not any(problem.steps for problem in problems):
         return tuple(problem.to_error(cause=cause) for problem in problems)
-    with defer_signals():
-        from ortboot._output import errors_with_commands
+    from ortboot._system.output import errors_with_commands
 
-        return errors_with_commands(problems, cause)
+    return errors_with_commands(problems, cause)
 
 
 def _with_installation_fix(
     problems: Sequence[Problem], libraries: LibraryRequest, target: Target | None
 ) -> Sequence[Problem]:
     """Plan a fix that suits the driver and the GPU, and add its steps to the problems."""
-    with defer_signals():
-        host = loader.this_host()
-        if host.bundle:  # A frozen app is mended by whoever built it.
-            return problems
-        from ortboot._advice import assessment, commands
-        from ortboot._gpu import machine, query
+    host = loader.this_host()
+    if host.bundle:  # A frozen app is mended by whoever built it.
+        return problems
+    from ortboot._advice import assessment, commands
+    from ortboot._gpu import machine, query
 
     if target is None or target.gpu is None:  # The checks stopped before they reached the GPU.
         if any(problem.code in CODES_OF_A_SILENT_DRIVER for problem in problems):
-            with defer_signals():
-                learnt = machine.this_machine(host)
+            learnt = machine.this_machine(host)
         else:
             learnt = query.machine_and_gpus()
         target = learnt._replace(driver=learnt.driver or (target.driver if target else None))
 
-    with defer_signals():
-        try:
-            return commands.with_commands(problems, assessment.assess(libraries, target, problems))
-        except Exception as error:  # It reads other people's files, and must not hide the problem.
-            log(f"no fix could be planned: {error!r}")
-            return problems
+    try:
+        return commands.with_commands(problems, assessment.assess(libraries, target, problems))
+    except Exception as error:  # It reads other people's files, and must not hide the problem.
+        log(f"no fix could be planned: {error!r}")
+        return problems
 
 
 def _hide_failures_in_context(exception: BaseException | None) -> None:
