@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     )
     from ortboot._doctor.report import Report
     from ortboot._libraries.plan import Plan
-    from ortboot._patch.api import patch, unpatch
+    from ortboot._patch.wrappers import patch, unpatch
     from ortboot._types import Device, ProviderOptions
 else:
     # A program should not pay for importing what it does not use. Each import is a statement,
@@ -58,7 +58,7 @@ else:
         if name not in __all__:
             raise AttributeError(f"module 'ortboot' has no attribute {name!r}")
         if name in ("patch", "unpatch"):
-            import ortboot._patch.api as module
+            import ortboot._patch.wrappers as module
         elif name in ("Device", "ProviderOptions"):
             import ortboot._types as module
         elif name == "Report":

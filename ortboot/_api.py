@@ -93,8 +93,8 @@ def create_session(
     This loads the libraries, checks the driver and the GPU, and verifies that the session has the
     providers and options that were asked for. The session never moves to the CPU by itself.
 
-    Its `run` also takes tensors of torch and CuPy, replays CUDA graphs if the option
-    `enable_cuda_graph` is set, and gives back the memory of an unusually large run.
+    Its `run` also takes tensors of torch and CuPy from any device, replays CUDA graphs if the
+    option `enable_cuda_graph` is set, and gives back the memory of an unusually large run.
 
     Args:
         model: The path of an ONNX model, its bytes, or an `onnx.ModelProto`.
@@ -119,7 +119,7 @@ def create_session(
         keep_memory: True keeps the memory of a large run until `release_memory` is called.
 
     Returns:
-        An `onnxruntime.InferenceSession`.
+        An instance of a subclass of `onnxruntime.InferenceSession`.
 
     Raises:
         OrtbootError: The first fault in this order: the arguments, ONNX Runtime's installation,
@@ -131,38 +131,44 @@ def create_session(
         SlowModelWarning: Heavy nodes of the model have no CUDA kernel, and run on the CPU.
     """
     with ExplainFailures():
-        from ortboot._open import Arguments, open_session
+        from ortboot._ort import request as requests
+        from ortboot._ort import settings
+        from ortboot._session.open import open_session, report_place
 
-    return open_session(
-        Arguments(
+        request = requests.build(
+            device_id,
+            release=installed_release(),
             model=model,
-            device_id=device_id,
-            provider_options=provider_options,
             providers=providers,
+            provider_options=provider_options,
             sess_options=sess_options,
             fallback=fallback,
             validate=validate,
             tensorrt=tensorrt,
             search_paths=search_paths,
             keep_memory=keep_memory,
+            defaults=settings.in_force(),
         )
-    )
+    # A warning's cause keeps the frames that led to it, so none of those may name the session.
+    with ExplainFailures(request.libraries):
+        return report_place(open_session(request), request.asked)
 
 
 def release_memory(session: onnxruntime.InferenceSession) -> None:
     """Give back the GPU memory that a session holds and is not using.
 
-    This takes a few milliseconds, and is safe while other threads run the session. It does nothing
-    for a session on the CPU, or for one whose IO binding has a CUDA graph, which needs that memory.
+    This waits for the work that is queued on the GPU, and then takes a few milliseconds. It is safe
+    while other threads run the session. It does nothing for a session on the CPU, nor for one that
+    a CUDA graph may be using: one with a `user_compute_stream`, or one that shares its arena.
 
     Args:
         session: Any `onnxruntime.InferenceSession`, whoever has created it.
     """
     with ExplainFailures():
         _require_session("release_memory", session)
-        from ortboot._inference import attach
+        from ortboot._inference import runner
 
-        attach.release_memory(session)
+        runner.release_memory(session)
 
 
 def provider_options(device_id: Device = 0, **options: object) -> dict[str, str]:
@@ -207,19 +213,18 @@ def providers(
         OrtbootError: An option is wrong, or ONNX Runtime or a library cannot be used.
     """
     with ExplainFailures():
-        from ortboot import _fallback
-
-        _fallback.check(fallback)
-        request = _cuda_request(device_id, options, use_cuda=not _fallback.skips_gpu(fallback))
+        request = _cuda_request(device_id, options, fallback)
 
     with ExplainFailures(request.libraries):
         try:
             if CUDA in request.providers:
                 return [_cuda_entry(request, check_driver=fallback is not None), CPU]
         except Failure as failure:
-            if not _fallback.is_allowed(fallback, failure):
+            from ortboot._session.open import announce_fallback, may_fall_back
+
+            if not may_fall_back(fallback, failure):
                 raise
-            _fallback.announce(fallback, failure, request.libraries)
+            announce_fallback(fallback, failure, request.libraries)
         load.load_for_import(request.libraries)
         return [CPU]
 
@@ -279,26 +284,28 @@ def is_available(device_id: Device = 0) -> bool:
     return True
 
 
-def warm_up(device_id: Device = 0) -> None:
+def warm_up(device_id: Device | None = None) -> None:
     """Start the driver and load the libraries in the background, and return at once.
 
     Call it early, if the program has other work to do before its first session. `create_session`
     waits for what is left, and reports any fault. Do not fork workers after this.
 
     Args:
-        device_id: The device, in any form that `create_session` takes. "cpu" needs nothing.
+        device_id: The device, in any form that `create_session` takes. "cpu" needs nothing. The
+            default is the device of `patch` or `ortboot run`, or else GPU 0.
 
     Raises:
         OrtbootError: `device_id` or ORTBOOT_TIMEOUT is wrong.
     """
     with ExplainFailures():
         from ortboot._gpu import devices
-        from ortboot._ort import options
+        from ortboot._ort import options, settings
         from ortboot._session import head_start
 
-        device = options.parse_device(device_id)
+        chosen = settings.in_force()
+        device = (chosen.device or 0) if device_id is None else options.parse_device(device_id)
         if device != devices.CPU_DEVICE:
-            head_start.warm_up(devices.known_number(device))
+            head_start.warm_up(chosen.libraries, devices.known_number(device))
 
 
 def diagnose(
@@ -348,14 +355,15 @@ def _require_session(function: str, session: object) -> None:
 
 
 def _cuda_request(
-    device_id: Device, options: dict[str, object], use_cuda: bool = True
+    device_id: Device, options: dict[str, object], fallback: Fallback | None = None
 ) -> SessionRequest:
     """Check the arguments of `provider_options` and `providers`."""
     from ortboot._ort import request as requests
 
     release = installed_release()
-    given = requests.collect([(CUDA, options)], None)
-    request = requests.build(given, device_id, tensorrt=False, release=release, use_cuda=use_cuda)
+    request = requests.build(
+        device_id, release=release, providers=[(CUDA, options)], fallback=fallback
+    )
     if not release:  # No spelling can be right for an ONNX Runtime that is not there.
         for problem in load.resolve(LibraryRequest()).problems:
             if problem.code in ("ort-missing", "ort-conflict", "process-limit"):
@@ -365,7 +373,7 @@ def _cuda_request(
 
 def _cuda_entry(request: SessionRequest, *, check_driver: bool) -> object:
     """Load the libraries, and return CUDA's entry for a list of providers."""
-    from ortboot._session import create
+    from ortboot._session import checks
 
     release = installed_release()
     has_options = request.providers[CUDA] != {"device_id": "0"}
@@ -383,13 +391,13 @@ def _cuda_entry(request: SessionRequest, *, check_driver: bool) -> object:
     values = request.providers[CUDA]
     if loaded.ort.uses_plugin:
         # The checks register the plugin. Until then, its name would give a session on the CPU.
-        create.check_gpu(request)
+        checks.check_gpu(request)
     # A plugin's default is the first GPU that it lists, which need not be CUDA's first.
     is_the_default = values == {"device_id": "0"} and not loaded.ort.uses_plugin
     return CUDA if is_the_default else (CUDA, values)
 
 
-def _number_of(device_id: Device) -> int:
+def _number_of(device_id: object) -> int:
     """Return the number of a GPU, without starting the driver in this process."""
     from ortboot._gpu import devices
     from ortboot._ort import options

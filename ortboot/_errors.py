@@ -6,6 +6,7 @@ it in a `Failure`. The public functions turn that into an `OrtbootError`, with c
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from typing import TYPE_CHECKING, Iterable, Literal, Mapping, NamedTuple, get_args
@@ -205,6 +206,14 @@ def ignored_codes(env: Mapping[str, str]) -> list[str]:
 def is_waived(problem: Problem, env: Mapping[str, str]) -> bool:
     """Return whether the user has chosen to go on despite a predicted problem."""
     return problem.predicted and problem.code in ignored_codes(env)
+
+
+def require(problems: Iterable[Problem], target: Target | None = None) -> None:
+    """Raise the first problem that the user has not waived, and warn of each waived one."""
+    for problem in problems:
+        if not is_waived(problem, os.environ):
+            raise Failure(problem, target)
+        warn(RuntimeWarning(waiver_note(problem)))
 
 
 def waiver_note(problem: Problem) -> str:

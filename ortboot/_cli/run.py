@@ -6,7 +6,6 @@ import argparse
 import os
 from typing import Mapping
 
-from ortboot import _fallback
 from ortboot._advice.explain import ExplainFailures
 from ortboot._cli import common
 from ortboot._errors import OrtbootError, bad_option
@@ -14,7 +13,7 @@ from ortboot._gpu import devices
 from ortboot._libraries import load
 from ortboot._ort import settings
 from ortboot._ort.settings import Settings
-from ortboot._patch.api import parse_device_and_options
+from ortboot._patch.wrappers import parse_device_and_options
 from ortboot._run import hook
 from ortboot._run.program import (
     Program,
@@ -56,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--fallback",
-        choices=_fallback.CHOICES,
+        choices=settings.FALLBACKS,
         help="use the CPU if the GPU fails; auto warns only on a machine that has an NVIDIA GPU",
     )
     parser.add_argument(

@@ -136,6 +136,8 @@ def is_plugin_only_option(name: str) -> bool:
     return name.startswith("arena.") or name == "enable_gemm_auto_tune"
 
 
+# ONNX and ONNX Runtime define their operators in these domains.
+STANDARD_DOMAINS = ("", "ai.onnx", "com.microsoft", "com.ms.internal.nhwc")
 # The sets below say what kind of work operators do, and so what it costs to run one on the CPU.
 # Whether CUDA has a kernel for an operator is not tabled, but asked of ONNX Runtime.
 CONVOLUTIONS = frozenset(("Conv", "ConvTranspose", "FusedConv", "NhwcConv"))
@@ -160,20 +162,6 @@ HEAVY_OPERATORS = frozenset(
         *("Resize", "GridSample", "RoiAlign", "DFT", "STFT"),
     )
 )
-# These have a seed. ONNX Runtime removes a Dropout that is not in training mode.
-RANDOM_OPERATORS = frozenset(
-    (
-        *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-        *("Bernoulli", "Multinomial", "Sampling"),
-        *("Dropout", "BiasDropout", "BitmaskDropout", "BitmaskBiasDropout"),
-    )
-)
-# These decide on the CPU whether, or how often, to run a subgraph.
-CONTROL_FLOW_OPERATORS = frozenset(
-    ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "WhisperBeamSearch")
-)
-# The size of these operators' outputs depends on the values of their inputs.
-FILTERING_OPERATORS = frozenset(("NonZero", "NonMaxSuppression", "Compress", "Unique"))
 # ONNX Runtime puts these between the nodes on the GPU and those on the CPU.
 COPY_TO_CPU, COPY_TO_GPU = "MemcpyToHost", "MemcpyFromHost"
 # These read only a tensor's size.

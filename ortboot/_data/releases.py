@@ -52,3 +52,5 @@ FIRST_TO_WARN_OF_DEVICE_ID = (1, 28)
 # From this release, each convolution keeps several execution plans. Before, it kept only its last.
 FIRST_TO_KEEP_PLANS = (1, 32)
 PLANS_KEPT = 8
+# Before this release, Gemm adds its bias with a buffer of ones, which is replaced when outgrown.
+FIRST_WITH_STATELESS_GEMM = (1, 32)

@@ -12,15 +12,13 @@ from ortboot._doctor import placement
 from ortboot._doctor.placement import UNNAMED_OPERATOR, LoadedModel, Node
 from ortboot._doctor.report import Cause, CpuOperator, Placement
 from ortboot._errors import log
-from ortboot._ort import ort_format
+from ortboot._ort import ort_format, runtime
 from ortboot._ort.model import is_ort_format
 from ortboot._system.host import version_numbers
-from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
     from ortboot._doctor.graph import Graph, TypedNode
     from ortboot._doctor.kernels import KernelFinder
-    from ortboot._ort.protocols import Ort
     from ortboot._ort.request import SessionRequest
 
 LACKS_COPIES = (
@@ -85,18 +83,18 @@ class CpuNodes(NamedTuple):
     unexplained: list[Node]
 
 
-def explain(ort: Ort, request: SessionRequest, loaded: LoadedModel) -> Explanation:
+def explain(request: SessionRequest, loaded: LoadedModel) -> Explanation:
     """Find out why nodes of a loaded model are on the CPU, and whether its shapes can change."""
     counts = placement.summarise(loaded.placed_nodes)
     free_inputs = [str(each) for each in loaded.inputs if each.is_free]
     graph = read_graph(request.model) if counts.cpu or free_inputs else None
 
-    notes = _notes_on_shapes(free_inputs, counts, graph, release_of(ort.__version__))
+    notes = _notes_on_shapes(free_inputs, counts, graph, runtime.release())
     if not counts.cpu:
         return Explanation((), notes)
 
-    nodes = group_by_reason(loaded, placement.load(ort, request, fuse=False))
-    reasons = _explain_missing_kernels(ort, request, graph, nodes.without_kernel)
+    nodes = group_by_reason(loaded, placement.load(request, fuse=False))
+    reasons = _explain_missing_kernels(request, graph, nodes.without_kernel)
     reasons += [(node.operator, ATTRIBUTES) for node in nodes.refused]
     reasons += [(node.operator, UNEXPLAINED) for node in nodes.unexplained]
     reasons += [(node.operator, SHAPE_ARITHMETIC) for node in nodes.shape_arithmetic]
@@ -107,7 +105,7 @@ def explain(ort: Ort, request: SessionRequest, loaded: LoadedModel) -> Explanati
         for (operator, reason), count in Counter(reasons).most_common()
     ]
     operators.sort(key=lambda operator: not operator.costly)
-    if is_ort_format(request.model) and ort_format.try_as_onnx(ort, request).replacement:
+    if is_ort_format(request.model) and ort_format.try_as_onnx(request).replacement:
         notes += (LACKS_COPIES,)
     return Explanation(tuple(operators), notes)
 
@@ -166,7 +164,7 @@ def read_graph(model: str | bytes) -> Graph | None:
 
 
 def _explain_missing_kernels(
-    ort: Ort, request: SessionRequest, graph: Graph | None, nodes: list[Node]
+    request: SessionRequest, graph: Graph | None, nodes: list[Node]
 ) -> list[tuple[str, CpuOperator]]:
     """Return the operator and the reason of each node for which CUDA has no kernel."""
     explained = []
@@ -178,18 +176,18 @@ def _explain_missing_kernels(
             onnx_would_help = not _has_onnx() and not is_ort_format(request.model)
             reasons = [NEEDS_ONNX if onnx_would_help else UNKNOWN] * len(names)
         else:
-            reasons = _reasons_by_trial(ort, int(request.device), graph, operator, names)
+            reasons = _reasons_by_trial(request.gpu, graph, operator, names)
         explained += [(operator, reason) for reason in reasons]
     return explained
 
 
 def _reasons_by_trial(
-    ort: Ort, device_id: int, graph: Graph, operator: str, names: list[str]
+    device_id: int, graph: Graph, operator: str, names: list[str]
 ) -> list[CpuOperator]:
     """Return a reason for each named node of an operator, from trying each one on its own."""
     from ortboot._doctor.kernels import KernelFinder
 
-    finder = KernelFinder(ort, device_id)
+    finder = KernelFinder(device_id)
     reasons = [
         _reason_for_node(node, graph, finder)
         for node in graph.find_nodes(operator, set(names))

@@ -28,18 +28,18 @@ def parse_question(
     """Check the arguments of `diagnose`, and find the GPU's number."""
     with ExplainFailures():
         source = None if model is None else to_path_or_bytes(model)
-        given, release = requests.collect(None, provider_options), installed_release()
-        request = requests.build(given, device_id, tensorrt=False, release=release)
-        request = request.with_defaults(release).with_search_paths(search_paths)
-        if request.has_graphs_of_ours(release):  # Then ONNX Runtime never sees the option.
-            request = request.with_stream_for_graphs(0)
+        release = installed_release()
+        request = requests.build(
+            device_id, release=release, provider_options=provider_options, search_paths=search_paths
+        )
         try:
-            number, no_such_gpu = devices.number_of(request.device), None
+            number, no_such_gpu = devices.number_of(request.device or 0), None
         except Failure as failure:
             if failure.problem.code == "bad-option":
                 raise
             number, no_such_gpu = 0, failure.problem  # This is a finding, as for a wrong number.
-        return Question(request.without_addresses().on_gpu(number), source, no_such_gpu)
+        request = request.for_ort(release).without_addresses().on_gpu(number)
+        return Question(request, source, no_such_gpu)
 
 
 def investigate(

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import functools
 import os
 import platform
 import sys
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, NamedTuple
+from typing import Any, Iterable, Iterator, NamedTuple
 
 from ortboot._data.libraries import DRIVER_NAMES, stem_of
 from ortboot._data.statuses import SUCCESS
@@ -35,12 +34,10 @@ from ortboot._libraries.plan import Resolution
 from ortboot._libraries.search import Search
 from ortboot._ort import runtime
 from ortboot._ort.request import SessionRequest
-from ortboot._session import causes, create, smoke
+from ortboot._session import causes, checks, smoke
+from ortboot._session.open import open_on_cpu
 from ortboot._system import child
 from ortboot._system.loader_path import driver_release
-
-if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort
 
 # This names the function with which each library gives its version.
 VERSION_FUNCTIONS = {
@@ -66,7 +63,7 @@ class Question(NamedTuple):
     @property
     def device_id(self) -> int:
         """The number of the GPU to check."""
-        return int(self.request.device)
+        return self.request.gpu
 
 
 class Findings(NamedTuple):
@@ -107,13 +104,13 @@ def examine_the_cpu(question: Question) -> Findings:
     findings, request = no_findings(question), question.request
     try:
         child.report_progress("importing ONNX Runtime", findings)
-        ort = create.import_for_cpu(request.libraries)
+        checks.import_for_cpu(request.libraries)
         child.report_progress("running the smoke model on the CPU", findings)
-        smoke.validate_on_cpu(ort)
+        smoke.validate_on_cpu()
         findings = Findings(dataclasses.replace(findings.report, smoke="cpu"))
         if question.model is not None:
             child.report_progress("loading the model on the CPU", findings)
-            create.open_on_cpu(request._replace(model=question.model))
+            open_on_cpu(request.without_cuda()._replace(model=question.model))
     except Failure as failure:
         return findings._replace(problems=(child.with_logged_reason(failure.problem),))
     return findings
@@ -125,7 +122,7 @@ class _Examination:
     def __init__(self, question: Question, resolution: Resolution) -> None:
         self._question, self._resolution = question, resolution
         self._problems = list(resolution.problems)
-        self._ort: Ort | None = None
+        self._has_imported_ort = False
         self._target = this_python(resolution.host)
         self._report = _with_installation(no_findings(question).report, resolution)
 
@@ -178,7 +175,8 @@ class _Examination:
                 ]
                 self._update_report(libraries=tuple(libraries))
         with self._check("importing ONNX Runtime"):
-            self._ort = runtime.import_ort(self._resolution)
+            runtime.import_ort(self._resolution)
+            self._has_imported_ort = True
             self._add(restart.problems(self._resolution.ort))
 
     def check_smoke_model(self) -> None:
@@ -187,28 +185,31 @@ class _Examination:
         if self._problems or self._question.no_such_gpu:
             return
         with self._step("looking for the CUDA provider"):
-            create.check_gpu(request._replace(validate=False))
+            checks.check_gpu(request._replace(validate=False))
         if self._problems:
             return
         self._update_report(smoke="failed")  # This stands if the step fails or kills the process.
         with self._step("running the smoke model"):
-            create.check_gpu(request)
+            checks.check_gpu(request)
             self._update_report(smoke="gpu")
 
     def check_model(self) -> None:
         """Find out where the model's nodes run. With no working GPU, see only whether it loads."""
-        if self._ort is None or self._question.model is None:
+        if not self._has_imported_ort or self._question.model is None:
             return
         request = self._question.request._replace(model=self._question.model)
         with self._step("loading the model"):
             if self._report.smoke != "gpu":
-                create.call_constructor(self._ort, request.on_cpu(), placement.load)
+                with checks.loading_model(request.without_cuda()):
+                    placement.load(request.without_cuda())
                 return
-            loaded = create.open_on_gpu(request, placement.load)
+            with checks.checked_gpu(request), checks.loading_model(request):
+                loaded = placement.load(request)
             self._update_report(placement=placement.summarise(loaded.placed_nodes))
 
             child.report_progress("finding out why nodes are on the CPU", self.findings())
-            found = create.open_on_gpu(request, functools.partial(cpu_nodes.explain, loaded=loaded))
+            with checks.checked_gpu(request), checks.loading_model(request):
+                found = cpu_nodes.explain(request, loaded)
             self._update_report(cpu_operators=found.cpu_operators)
             self._add_notes(found.notes)
 
@@ -223,7 +224,7 @@ class _Examination:
 
     @contextmanager
     def _check(self, doing: str) -> Iterator[None]:
-        """Take a step outside `open_on_gpu`, and look into a failure as that function would."""
+        """Take a step outside `checked_gpu`, and look into a failure as that function would."""
         with self._step(doing):
             try:
                 yield

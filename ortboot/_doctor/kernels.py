@@ -7,7 +7,7 @@ list of kernels, `get_all_opkernel_def`, crashes a GPU build unless TensorRT is 
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
 import onnx
 from onnx import TensorProto, helper
@@ -15,10 +15,7 @@ from onnx import TensorProto, helper
 from ortboot._data.providers import CPU, CUDA
 from ortboot._doctor import placement
 from ortboot._doctor.graph import TypedNode, domain_of
-from ortboot._ort import construct, failures
-
-if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort
+from ortboot._ort import construct, failures, runtime
 
 OLDEST_OPSET = 7  # ONNX Runtime runs none that is older.
 # These are the types that are tried, each with the name that an operator's schema has for it.
@@ -46,8 +43,8 @@ class Kernel(NamedTuple):
 class KernelFinder:
     """Asks ONNX Runtime which nodes it would put on a GPU, and remembers the answers."""
 
-    def __init__(self, ort: Ort, device_id: int) -> None:
-        self._ort, self._device_id = ort, device_id
+    def __init__(self, device_id: int) -> None:
+        self._device_id = device_id
         self._answers: dict[bytes, bool | None] = {}
 
     def has_kernel(self, node: TypedNode) -> bool | None:
@@ -72,12 +69,12 @@ class KernelFinder:
 
     def _is_placed_on_gpu(self, model: bytes) -> bool | None:
         """Return whether a model is put wholly on the GPU, or None if it is refused before that."""
-        ort, providers = self._ort, {CUDA: {"device_id": str(self._device_id)}}
-        options = construct.plain_options(ort, like=None)
+        ort, providers = runtime.imported(), {CUDA: {"device_id": str(self._device_id)}}
+        options = construct.plain_options(like=None)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        with placement.capture_log(ort, options) as log:
+        with placement.capture_log(options) as log:
             try:
-                construct.session(ort, model, options, providers)
+                construct.session(model, options, providers)
             except Exception as error:
                 # A kernel may refuse weights that are not constants, but is in the log by then.
                 if not failures.is_from_ort(error):

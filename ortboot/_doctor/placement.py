@@ -15,13 +15,12 @@ from typing import IO, TYPE_CHECKING, Iterable, Iterator, NamedTuple
 from ortboot._data.providers import CONVOLUTIONS, COPY_TO_CPU, COPY_TO_GPU, CPU
 from ortboot._data.releases import FIRST_TO_LOG_PLACEMENT_BY_SESSION
 from ortboot._doctor.report import Copies, Placement
-from ortboot._ort import construct
-from ortboot._session import slow_model
+from ortboot._ort import construct, runtime
+from ortboot._ort.placement import enable_record, recorded_nodes
 from ortboot._system import child
-from ortboot._system.ort_install import release_of
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort, Session, SessionOptions
+    from ortboot._ort.protocols import Session, SessionOptions
     from ortboot._ort.request import SessionRequest
 
 VERBOSE, WARNING = 0, 2  # These are severities of ONNX Runtime's log.
@@ -120,27 +119,24 @@ class LoadedModel(NamedTuple):
         return [node for provider, node in self.placed_nodes if provider == CPU]
 
 
-def load(ort: Ort, request: SessionRequest, *, fuse: bool = True) -> LoadedModel:
+def load(request: SessionRequest, *, fuse: bool = True) -> LoadedModel:
     """Create a session for the request's model, and return what it shows.
 
     With `fuse=False`, ONNX Runtime does not merge or add nodes after it has shared them out among
     the providers, so they still match the reasons in the log.
     """
-    options = slow_model.enable_record(ort, None) or ort.SessionOptions()
+    ort = runtime.imported()
+    options = enable_record(None) or ort.SessionOptions()
     if not fuse:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    with capture_log(ort, options) as log:
-        session = construct.session(ort, request.model, options, request.providers)
+    with capture_log(options) as log:
+        session = construct.session(request.model, options, request.providers)
 
     # When one provider takes every node, the log does not list the operators.
     placed = log.placed_nodes()
     are_unnamed = all(node.operator == UNNAMED_OPERATOR for _, node in placed)
-    if are_unnamed and slow_model.has_record(session):
-        recorded = [
-            (part.ep_name, Node(node.op_type, node.name))
-            for part in session.get_provider_graph_assignment_info()
-            for node in part.get_nodes()
-        ]
+    if are_unnamed:
+        recorded = [(its, Node(operator, name)) for its, operator, name in recorded_nodes(session)]
         placed = recorded or placed  # The record of an .ort model is empty.
     return LoadedModel(placed, log, inputs_of(session))
 
@@ -172,7 +168,7 @@ def inputs_of(session: Session) -> tuple[Input, ...]:
 
 
 @contextmanager
-def capture_log(ort: Ort, options: SessionOptions) -> Iterator[SessionLog]:
+def capture_log(options: SessionOptions) -> Iterator[SessionLog]:
     """Capture the log of a session that the block creates with these options.
 
     The log gets its text when the block ends, even if that is by an exception.
@@ -181,7 +177,7 @@ def capture_log(ort: Ort, options: SessionOptions) -> Iterator[SessionLog]:
     log = SessionLog()
     with child.scratch_file() as file:
         try:
-            with _redirect_stderr(file), _verbose_global_logger(ort):
+            with _redirect_stderr(file), _verbose_global_logger():
                 yield log
         finally:
             log.text = child.read_log(file)
@@ -207,16 +203,16 @@ def _redirect_stderr(file: IO[bytes]) -> Iterator[None]:
 
 
 @contextmanager
-def _verbose_global_logger(ort: Ort) -> Iterator[None]:
+def _verbose_global_logger() -> Iterator[None]:
     """Make the global logger verbose in those releases that give their reasons only to it.
 
     It is left alone in the others, because its level cannot be read, and so cannot be restored.
     """
-    if release_of(ort.__version__) >= FIRST_TO_LOG_PLACEMENT_BY_SESSION:
+    if runtime.release() >= FIRST_TO_LOG_PLACEMENT_BY_SESSION:
         yield
         return
-    ort.set_default_logger_severity(VERBOSE)
+    runtime.imported().set_default_logger_severity(VERBOSE)
     try:
         yield
     finally:
-        ort.set_default_logger_severity(WARNING)
+        runtime.imported().set_default_logger_severity(WARNING)

@@ -30,8 +30,6 @@ tasks: list[Task[Any]] = []
 hang: tuple[Task[Any], Problem] | None = None
 chosen_gpus: dict[tuple[str, Hashable], int] = {}  # "auto" and UUIDs stand for these numbers.
 idle_streams: dict[int, list[int]] = {}
-# A capture holds this. So does whatever frees memory, which waits for the GPU and would break it.
-capture_lock = threading.RLock()
 
 
 def numbering() -> Hashable:
@@ -40,9 +38,9 @@ def numbering() -> Hashable:
 
 
 def _after_fork_in_child() -> None:
-    global start_lock, tasks, hang, chosen_gpus, idle_streams, capture_lock
+    global start_lock, tasks, hang, chosen_gpus, idle_streams
     start_lock, tasks, hang, chosen_gpus = threading.Lock(), [], None, {}
-    idle_streams, capture_lock = {}, threading.RLock()
+    idle_streams = {}
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,19 +1,53 @@
-"""Which models can be replayed, and which shapes get a CUDA graph. Nothing here uses the GPU."""
+"""Which models can be replayed, and which calls get a CUDA graph. Nothing here uses the GPU.
+
+The tables list what is known to be safe. An operator that they lack, be it random, a branch, a
+filter or one that is yet to be invented, costs a model its graphs and nothing else.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import Collection, Generic, Hashable, NamedTuple, Sequence, TypeVar
 
-from ortboot._data.providers import CONTROL_FLOW_OPERATORS, FILTERING_OPERATORS, RANDOM_OPERATORS
+from ortboot._data.providers import NEWEST_KNOWN_RELEASE
+from ortboot._data.releases import FIRST_TO_KEEP_PLANS, FIRST_WITH_STATELESS_GEMM, PLANS_KEPT
 
 T = TypeVar("T")
 
-MAX_GRAPHS = 32
-MAX_BUFFER_BYTES = 256 * 2**20  # This is for the inputs and outputs of all a session's graphs.
-# A graph gives way only after this many runs without it, so that many shapes in turn do not churn.
-IDLE_RUNS = 2000
+MAX_GRAPHS = 128
 MAX_KEYS_COUNTED = 1000
+# A full cache starts afresh if most of so many calls have missed it. That then takes twice as many.
+CALLS_TO_JUDGE = 2000
+
+# The kernels of these keep nothing that a run of another shape would replace. Nor do the kernels
+# that ONNX Runtime fuses them into.
+STATELESS_OPERATORS = frozenset(
+    """
+    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
+    BatchNormalization BiasGelu BiasSoftmax BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
+    CastLike Ceil Celu Clip Concat Constant ConstantOfShape Cos Cosh CumSum DepthToSpace
+    DequantizeLinear Div Einsum Elu EmbedLayerNormalization Equal Erf Exp Expand EyeLike FastGelu
+    Flatten Floor FusedMatMul Gather GatherElements GatherND Gelu GlobalAveragePool GlobalMaxPool
+    Greater GreaterOrEqual GridSample HardSigmoid HardSwish Hardmax Identity InstanceNormalization
+    IsInf IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max MaxPool Mean
+    MemcpyFromHost MemcpyToHost Min Mish Mod Mul Neg Not OneHot Or PRelu Pad Pow QuantizeLinear
+    QuickGelu RMSNormalization Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+    ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize Round
+    Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign SimplifiedLayerNormalization
+    Sin Sinh Size SkipLayerNormalization SkipSimplifiedLayerNormalization Slice Softmax Softplus
+    Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose
+    Trilu Unsqueeze Upsample Where Xor
+    """.split()
+)
+# These can be replayed too, but may keep a plan or a buffer for the last shape that they have seen.
+STATEFUL_OPERATORS = frozenset(
+    """
+    BiasAdd BiasSplitGelu Conv ConvTranspose FusedConv GRU GatherBlockQuantized Gemm GroupNorm
+    GroupNormalization GroupQueryAttention LRN LSTM LpNormalization MatMulInteger MatMulNBits
+    MultiHeadAttention NhwcConv RNN RelativePositionBias ReverseSequence RoiAlign RotaryEmbedding
+    SkipGroupNorm TensorScatter
+    """.split()
+)
 
 
 class ModelFacts(NamedTuple):
@@ -30,34 +64,20 @@ class ModelFacts(NamedTuple):
     cpu_outputs: Sequence[str] = ()
     has_tensorrt: bool = False
     shares_arena: bool = False
+    is_profiled: bool = False
 
 
 def why_no_graph(facts: ModelFacts) -> str:
-    """Return why no graph of a model can be right, in words that follow "as", or ""."""
+    """Return why a session can have no graph, in words that follow "as", or ""."""
+    unknown = sorted({*facts.operators} - STATELESS_OPERATORS - STATEFUL_OPERATORS)
     if facts.has_tensorrt:
         return "the session has TensorRT"
     if facts.shares_arena:
-        return "other sessions share its memory, through session.use_env_allocators"
-    for name in sorted(facts.operators):
-        if name in RANDOM_OPERATORS:
-            return f"its {name} would draw the same numbers in every replay"
-        if name in CONTROL_FLOW_OPERATORS:
-            return f"its {name} would take the same path in every replay"
-        if name in FILTERING_OPERATORS:
-            return f"its {name} would give the same number of results in every replay"
-    return ""
-
-
-def why_no_graph_of_run(facts: ModelFacts) -> str:
-    """Return why plain `run` cannot use a graph, or "".
-
-    It takes any values, whereas a program that binds its inputs answers for those itself.
-    """
-    reason = why_no_graph(facts)
-    if reason:
-        return reason
-    if not facts.operators:
-        return "ONNX Runtime lists none of its nodes (it does for ONNX models from 1.24)"
+        return "it shares its memory with other sessions"
+    if facts.is_profiled:
+        return "a replay would be missing from its profile"
+    if unknown:
+        return f"its {unknown[0]} is not known to give the same results in a replay"
     if facts.cpu_inputs:
         return f"its input {facts.cpu_inputs[0]!r} is read on the CPU"
     if facts.cpu_outputs:
@@ -65,72 +85,71 @@ def why_no_graph_of_run(facts: ModelFacts) -> str:
     return ""
 
 
-class _Entry(Generic[T]):
-    """A graph, the bytes of its buffers, and the number of the last run that used it."""
+def shapes_kept(operators: Collection[str], release: tuple[int, ...]) -> int:
+    """Return how many shapes a session can run before it frees what the first one's graph reads."""
+    if not operators or release > NEWEST_KNOWN_RELEASE:
+        return 1
+    limits = dict.fromkeys(STATELESS_OPERATORS, MAX_GRAPHS)
+    if release >= FIRST_WITH_STATELESS_GEMM:
+        limits["Gemm"] = MAX_GRAPHS
+    if release >= FIRST_TO_KEEP_PLANS:
+        limits["Conv"] = PLANS_KEPT
+    return min(limits.get(operator, 1) for operator in operators)
 
-    def __init__(self, graph: T, size: int, last_used: int) -> None:
-        self.graph, self.size, self.last_used = graph, size, last_used
+
+class Key(NamedTuple):
+    """What calls must share to use one graph: their inputs' shapes, and whatever else it fixes."""
+
+    shapes: Hashable
+    rest: Hashable
 
 
 class GraphCache(Generic[T]):
-    """A bounded set of graphs, each under a key that stands for the shapes of a call."""
+    """The graphs of one native session, which may run only so many shapes while they live.
 
-    def __init__(self, runs_before_capture: int) -> None:
-        self._runs_before_capture = runs_before_capture
-        self._entries: dict[Hashable, _Entry[T]] = {}
-        self._counts: Counter[Hashable] = Counter()
-        self._largest: list[Sequence[int]] = []  # None of these fits within another.
-        self._runs = 0
+    Graphs are dropped only all at once, because the session does not say which shape it forgets.
+    Any thread may look for a graph. The other methods need a lock.
+    """
 
-    def get(self, key: Hashable) -> T | None:
-        """Note that a run begins, and return the graph for it, if there is one."""
-        self._runs += 1
-        entry = self._entries.get(key)
-        if entry is None:
-            return None
-        entry.last_used = self._runs
-        return entry.graph
+    def __init__(self, max_shapes: int, runs_before_capture: int) -> None:
+        self._max_shapes, self._runs_before_capture = max_shapes, runs_before_capture
+        self.graphs: dict[Key, T] = {}
+        self._shapes: set[Hashable] = set()
+        self._counts: Counter[Key] = Counter()
+        self._hits = self._misses = 0
+        self._calls_to_judge = CALLS_TO_JUDGE
 
-    def note_run(self, dimensions: Sequence[int] | None) -> None:
-        """Drop every graph if a run without one may have been the largest yet.
+    def get(self, key: Key) -> T | None:
+        """Return the graph for a call, if there is one, and count the hit."""
+        graph = self.graphs.get(key)
+        self._hits += graph is not None
+        return graph
 
-        Such a run makes ONNX Runtime replace buffers of its own that graphs read, as it does the
-        ones with which Gemm adds its bias. None stands for a run that may have done anything.
-        """
-        if dimensions is not None:
-            if any(_fits_within(dimensions, large) for large in self._largest):
-                return
-            larger = [each for each in self._largest if not _fits_within(each, dimensions)]
-            self._largest = [*larger, dimensions]
-        self.clear()
-
-    def wants(self, key: Hashable, size: int) -> bool:
-        """Count a run of a key, and return whether to capture it, making room if need be."""
+    def admits(self, key: Key) -> bool:
+        """Count a call that has no graph, and return whether the session may now capture it."""
         if len(self._counts) >= MAX_KEYS_COUNTED:
             self._counts.clear()
         self._counts[key] += 1
-        if self._counts[key] < self._runs_before_capture or size > MAX_BUFFER_BYTES:
+        if self._counts[key] < self._runs_before_capture:
             return False
-        while not self._has_room_for(size):
-            oldest = min(self._entries, key=lambda each: self._entries[each].last_used)
-            if self._runs - self._entries[oldest].last_used < IDLE_RUNS:
+        has_room = (
+            len(self.graphs) < MAX_GRAPHS and len({*self._shapes, key.shapes}) <= self._max_shapes
+        )
+        if not has_room:
+            self._misses += 1
+            if self._hits + self._misses < self._calls_to_judge:
                 return False
-            del self._entries[oldest], self._counts[oldest]
+            serves_most = self._hits >= self._misses
+            self._hits = self._misses = 0
+            self._calls_to_judge = CALLS_TO_JUDGE if serves_most else 2 * self._calls_to_judge
+            if serves_most:
+                return False
+            self.clear()
+        self._shapes.add(key.shapes)
         return True
 
-    def add(self, key: Hashable, graph: T, size: int) -> None:
-        """Keep a graph that was wanted."""
-        self._entries[key] = _Entry(graph, size, self._runs)
-
     def clear(self) -> None:
-        """Drop every graph. Shapes that are still in use will get a new one."""
-        self._entries.clear()
+        """Drop every graph. Calls that keep coming will get a new one."""
+        self.graphs.clear()
+        self._shapes.clear()
         self._counts.clear()
-
-    def _has_room_for(self, size: int) -> bool:
-        in_use = sum(entry.size for entry in self._entries.values())
-        return len(self._entries) < MAX_GRAPHS and in_use + size <= MAX_BUFFER_BYTES
-
-
-def _fits_within(small: Sequence[int], large: Sequence[int]) -> bool:
-    return len(small) == len(large) and all(a <= b for a, b in zip(small, large))

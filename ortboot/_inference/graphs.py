@@ -1,41 +1,43 @@
 """The CUDA graphs of a session that has asked for `enable_cuda_graph`.
 
 ONNX Runtime never sees that option. Its own graphs are per thread, can never be freed, and break
-other threads' work while they are captured. The session gets a stream of ortboot's instead, and
-graphs are captured from that. They use the arena's free memory as scratch, so one lock keeps each
-run of the session alone.
+other threads' work while they are captured.
+
+A graph's scratch memory looks free to its session, and a run of another shape can free what it
+reads. So graphs are captured from a twin: a second native session, on a stream of ortboot's, which
+the caller cannot reach and which runs nothing else. One lock guards the twin and its graphs.
+Whoever finds it taken uses the caller's session, which is an ordinary one.
 """
 
 from __future__ import annotations
 
 import threading
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
 import numpy
 
-from ortboot._data.providers import STREAM_OPTION, TENSORRT
-from ortboot._errors import Failure, SlowModelWarning, log, printable, warn
-from ortboot._gpu.capture import CannotReplay, Graph
-from ortboot._inference import graph_rules, memory, replay, streams
-from ortboot._inference.call import Call
-from ortboot._inference.exchange import Tensor
-from ortboot._inference.graph_rules import GraphCache, ModelFacts
-from ortboot._inference.replay import Replay
-from ortboot._inference.tensors import NO_WAIT_ENTRY, Tensors
-from ortboot._ort import construct, failures
-from ortboot._ort.construct import run_entry
-from ortboot._ort.model import describe, source_of
-from ortboot._session import slow_model, state
+from ortboot._data.providers import CUDA, STREAM_OPTION, TENSORRT
+from ortboot._errors import Failure, log
+from ortboot._inference import arrays, graph_rules, memory, replay, streams, tensors
+from ortboot._inference.arrays import ALIGNMENT, DTYPE_NAMES, STANDARD, Tensor
+from ortboot._inference.call import Signature
+from ortboot._inference.graph_rules import GraphCache, Key, ModelFacts
+from ortboot._inference.replay import CannotReplay, Replay, Sample
+from ortboot._inference.streams import Buffer, Stream
+from ortboot._ort import failures, placement, private, runtime, state
+from ortboot._ort.model import describe
+from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
-    from ortboot._inference.streams import Stream
-    from ortboot._ort.protocols import Binding, Ort, RunOptions, Session
+    from ortboot._inference.call import Call
+    from ortboot._ort.placement import PlacedNodes
+    from ortboot._ort.protocols import Session
+    from ortboot._ort.request import SessionRequest
 
-    RunWithoutGraph = Callable[[Call], Sequence[Any]]
-
-# The first run of a shape plans its memory, and the second allocates by that plan.
 RUNS_BEFORE_CAPTURE, RUNS_OPTION = 2, "min_num_runs_before_cuda_graph_capture"
+MAX_BUFFER_BYTES = 256 * 2**20  # This is for the inputs and outputs of one call of `run`.
 # Another thread can break a capture, by waiting for the whole GPU.
 MAX_BROKEN_CAPTURES = 3
 # These show a call that no capture allows. The last is from ONNX Runtime's own kernels, which write
@@ -46,139 +48,169 @@ REFUSAL_PHRASES = (
     "StreamCaptureUnsupported",
     "raph capture",
 )
-GRAPH_ID_ENTRY, NO_GRAPH_ID = "gpu_graph_id", "-1"
+LOCK_WAIT_SECONDS = 0.02  # This is long enough for a replay to end, but not for a capture.
 GPU_MEMORY_NAME = "Cuda"
 
 
 class Graphs:
-    """Serves the runs of one session from graphs, wherever that gives the same results."""
+    """Answers the calls of one session from graphs, wherever that gives the same results."""
 
     def __init__(
-        self, ort: Ort, session: Session, stream: Stream, options: Mapping[str, str]
+        self, twin: Session, stream: Stream, request: SessionRequest, nodes: PlacedNodes
     ) -> None:
-        """`options` are CUDA's, as the caller gave them."""
-        self.lock = threading.RLock()
-        self._ort, self._session, self._stream = ort, session, stream
-        self._on_the_gpu = streams.using(stream.device_id)
-        self._tensors = Tensors(session, stream.device_id)
+        self.signature, self.gpu = Signature.of(twin), stream.gpu
+        self._twin, self._stream, self._name = private.native(twin), stream, describe(request.model)
+        options = request.providers[CUDA]
         self._callers_stream = int(options.get(STREAM_OPTION, 0))
-        runs_before_capture = max(RUNS_BEFORE_CAPTURE, int(options.get(RUNS_OPTION, 0)))
-        self._replays: GraphCache[Replay] = GraphCache(runs_before_capture)
-        # Each of these graphs is kept with its binding, whose memory it uses.
-        self._bound_graphs: dict[str, tuple[Graph, Binding]] = {}
+        self._knows_nodes = bool(nodes)
 
-        facts = _facts_of(session)
-        self._why_no_graph = graph_rules.why_no_graph(facts)
-        self._why_no_replay = graph_rules.why_no_graph_of_run(facts)
+        state.has_graphs = True
+        self._lock = threading.Lock()
+        self._cache: GraphCache[Replay] = GraphCache(
+            graph_rules.shapes_kept({node.operator for node in nodes}, runtime.release()),
+            max(RUNS_BEFORE_CAPTURE, int(options.get(RUNS_OPTION, 0))),
+        )
+        self._buffer: Buffer | None = None  # Replays take turns, so they can share it.
         self._broken_captures = 0
-        self._has_warned = False
+        self._has_given_up = self._has_warned = False
 
-    def run(self, call: Call, run_without_graph: RunWithoutGraph) -> Sequence[Any]:
+    def run(self, call: Call, run_without_graph: Callable[[Call], Sequence[Any]]) -> Sequence[Any]:
         """Replay a call's graph. If it has none, run it without, and then perhaps capture one."""
+        if not self._knows_nodes:  # Only a program that binds its inputs answers for the model.
+            self._warn_once("ONNX Runtime lists none of its nodes (it does from 1.24)")
+            return run_without_graph(call)
         key = _key_of(call)
-        with self.lock, self._on_the_gpu:
-            known = self._replays.get(key) if call.run_options is None else None
-            if known:
-                self._wait_for_caller()
-                return known.run(call)
+        if key is None:
+            return run_without_graph(call)
+        if self._cache.get(key) and not self._lock.locked():
+            with self._lock:
+                graph = self._cache.graphs.get(key)
+                if graph:
+                    return self._replay(graph, call)
 
-            outputs = self._run_and_drop_stale_graphs(key, call, run_without_graph)
-            if key is not None and call.run_options is None and not self._why_no_replay:
-                with self.alone():
-                    self._capture_run(key, call, outputs)
-            self._warn_once(self._why_no_replay)
-            return outputs
+        results = run_without_graph(call)
+        if key in self._cache.graphs or call.feed.keys() != self.signature.required:
+            return results
+        size = memory.size_of(call.feed, results)
+        if size <= MAX_BUFFER_BYTES and self.signature.can_bind(call):
+            with self._turn_to_capture(key) as is_granted:
+                if is_granted:
+                    self._capture_run(key, call, results)
+        return results
 
-    def run_with_iobinding(self, iobinding: Binding, run_options: RunOptions | None) -> None:
-        """Do as ONNX Runtime does: capture the first run with each gpu_graph_id, and replay it."""
-        graph_id = run_entry(run_options, GRAPH_ID_ENTRY) or "0"
-        if run_entry(run_options, NO_WAIT_ENTRY) == "1":
-            run_options = None  # The caller cannot wait for a stream of ours, so each run does.
-        with self.alone():
-            self.stop_replays("run_with_iobinding")
-            if graph_id in self._bound_graphs:
-                self._bound_graphs[graph_id][0].launch(self._stream.handle)
+    def run_bound(
+        self,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+        run_without_graph: Callable[[], object],
+    ) -> None:
+        """Do the same for an IO binding. Its graph serves only while these addresses are bound."""
+        shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
+        key = Key(shapes, (*inputs.items(), *outputs.items()))
+        if self._cache.get(key) and not self._lock.locked():
+            with self._lock, streams.using(self.gpu):
+                graph = self._cache.graphs.get(key)
+                if graph:
+                    self._wait_for_caller()
+                    try:
+                        graph.launch()
+                    finally:
+                        streams.wait_for(self._stream.handle)
+                    return
+
+        with self._turn_to_capture(key) as is_granted:
+            if not is_granted:
+                run_without_graph()
                 return
-
-            self._session.run_with_iobinding(iobinding, run_options)
-            if graph_id != NO_GRAPH_ID:
-                if not self._why_no_graph:
-                    self._try_capture(self._capture_binding, graph_id, iobinding, run_options)
-                self._warn_once(self._why_no_graph)
-
-    def drop(self) -> bool:
-        """Drop the graphs that can be captured again, and return whether none is left."""
-        self._replays.clear()
-        return not self._bound_graphs
-
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Keep other runs out, and wait for the stream on which the caller wanted this one.
-
-        At the end, wait for the session's stream. ONNX Runtime may have left a callback there,
-        which would abort the process if the session ended first.
-        """
-        with self.lock, self._on_the_gpu:
             self._wait_for_caller()
-            yield
-            streams.wait_for(self._stream.handle)
+            values = [arrays.to_numpy(tensor) for tensor in inputs.values()]
+            run_without_graph()
+            results = [arrays.to_numpy(tensor) for tensor in outputs.values()]
+            try:
+                with self._giving_up_on_failure():
+                    self._add(key, inputs, outputs, Sample(values, results))
+            finally:  # The caller's memory ends as that one run has left it.
+                replay.write([*outputs.values()], results, self._stream)
 
-    def stop_replays(self, method: str) -> None:
-        """Stop replaying `run`, which could overwrite what the program now keeps in the arena."""
-        self._why_no_replay = self._why_no_replay or f"the program also calls {method}"
-        self._replays.clear()
+    def release_memory(self) -> None:
+        """Drop the graphs and free their memory, unless one is being captured."""
+        if not self._lock.acquire(timeout=LOCK_WAIT_SECONDS):
+            return
+        try:
+            self._cache.clear()
+            self._buffer = None
+            memory.shrink_arena(self._twin, next(iter(self.signature.outputs)), self.gpu)
+        finally:
+            self._lock.release()
+
+    def _replay(self, graph: Replay, call: Call) -> list[Any]:
+        """Replay with a call's values. One stream keeps it behind any that was interrupted."""
+        stream, dense = self._stream.handle, []
+        with streams.using(self.gpu):
+            self._wait_for_caller()
+            for name, target in graph.inputs.items():
+                value = call.feed[name]
+                if isinstance(value, Tensor):
+                    address = value.address
+                else:
+                    dense.append(numpy.ascontiguousarray(value))  # It has to outlive its copy.
+                    address = dense[-1].ctypes.data
+                streams.copy(target.address, address, value.nbytes, stream)
+            graph.launch()
+        outputs = [graph.outputs[name] for name in call.names or graph.outputs]
+        return tensors.deliver(outputs, call.library or STANDARD, stream)
 
     def _wait_for_caller(self) -> None:
         if self._callers_stream:
             streams.wait_for(self._callers_stream)
 
-    def _run_and_drop_stale_graphs(
-        self, key: Hashable, call: Call, run_without_graph: RunWithoutGraph
-    ) -> Sequence[Any]:
-        """Run a call without a graph, and drop the graphs whose memory that may have freed."""
-        dimensions = None
-        try:
-            with self.alone():
-                outputs = run_without_graph(call)
-            if key is not None and not run_entry(call.run_options, memory.SHRINK_ENTRY):
-                dimensions = _dimensions_of(call)
-        finally:
-            self._replays.note_run(dimensions)
-        return outputs
-
-    def _capture_run(self, key: Hashable, call: Call, outputs: Sequence[Any]) -> None:
-        tensors = self._tensors
-        if not tensors.can_bind(call) or call.feed.keys() != tensors.required:
-            self._why_no_replay = "it has inputs or outputs that cannot be bound to the GPU"
+    @contextmanager
+    def _turn_to_capture(self, key: Key) -> Iterator[bool]:
+        """Yield whether to capture a key now. If so, the block is alone and Ctrl-C waits for it."""
+        if self._has_given_up or self._lock.locked() or key in self._cache.graphs:
+            yield False
             return
-        inputs = _described(call.feed, tensors.inputs)
-        results = _described(dict(zip(call.names or tensors.outputs, outputs)), tensors.outputs)
-        if self._replays.wants(key, replay.size_of([*inputs.values(), *results.values()])):
-            self._try_capture(self._add_replay, key, call, inputs, results)
+        with self._lock:
+            is_wanted = self._cache.admits(key)
+            if is_wanted:
+                with defer_signals(), state.gate.exclusive_if_free() as is_free:
+                    if is_free:
+                        with state.capture_lock, streams.using(self.gpu):
+                            yield True
+                        return
+        yield False
 
-    def _add_replay(
-        self, key: Hashable, call: Call, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
+    def _capture_run(self, key: Key, call: Call, results: Sequence[Any]) -> None:
+        outputs = dict(zip(call.names or self.signature.outputs, results))
+        sample = Sample([*map(_on_host, call.feed.values())], [*map(_on_host, outputs.values())])
+        offsets = [0, *accumulate(map(_aligned_size, [*sample.inputs, *sample.outputs]))]
+        with self._giving_up_on_failure():
+            # Earlier graphs keep the buffer that they have. Doubling it keeps those few.
+            if self._buffer is None or self._buffer.size < offsets[-1]:
+                self._buffer = Buffer(self.gpu, 2 ** (offsets[-1] - 1).bit_length())
+            buffer, addresses = self._buffer, (self._buffer.address + each for each in offsets)
+
+            def placed(named: Mapping[str, Any], dtypes: Mapping[str, Any]) -> dict[str, Tensor]:
+                return {
+                    name: Tensor(next(addresses), tuple(each.shape), dtypes[name], self.gpu, buffer)
+                    for name, each in named.items()
+                }
+
+            inputs = placed(call.feed, self.signature.inputs)
+            self._add(key, inputs, placed(outputs, self.signature.outputs), sample)
+
+    def _add(
+        self, key: Key, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], sample: Sample
     ) -> None:
-        new = Replay(self._stream, inputs, outputs)
-        new.capture(self._ort, self._session, call)
-        self._replays.add(key, new, new.nbytes)
+        self._cache.graphs[key] = Replay(self._twin, self._stream, inputs, outputs, sample)
+        self._broken_captures = 0
+        log(f"{self._name} has a new CUDA graph.")
 
-    def _capture_binding(self, graph_id: str, binding: Binding, options: RunOptions | None) -> None:
-        self._session.run_with_iobinding(binding, options)  # This is the second run.
-        graph = Graph(self._stream)
-        replay.capture_binding(
-            self._ort, self._session, binding, graph, self._stream, options, owns_outputs=False
-        )
-        self._bound_graphs[graph_id] = graph, binding
-
-    def _try_capture(self, capture: Callable[..., None], *arguments: object) -> None:
-        """Capture, unless a session is being created. If that fails for good, note the reason."""
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        """Swallow the failure of a capture, and end the graphs unless a later one may succeed."""
         try:
-            with state.gate.exclusive_if_free() as is_free:
-                if is_free:
-                    capture(*arguments)
-                    self._broken_captures = 0
-                    log(f"{describe(source_of(self._session))} has a new CUDA graph.")
+            yield
             return
         except CannotReplay as refusal:
             reason = str(refusal)
@@ -193,49 +225,61 @@ class Graphs:
                 reason = f"{MAX_BROKEN_CAPTURES} captures have failed (the log says why)"
             else:
                 return
-        self._why_no_graph = self._why_no_replay = reason
-        self._replays.clear()
+        self._has_given_up = True
+        self._cache.clear()
+        self._warn_once(reason)
 
     def _warn_once(self, reason: str) -> None:
-        if reason and not self._has_warned:
+        if not self._has_warned:
             self._has_warned = True
-            model = describe(source_of(self._session))
-            warn(SlowModelWarning(printable(f"{model} runs without a CUDA graph, as {reason}.")))
+            warn_of_no_graph(self._name, reason)
 
 
-def _facts_of(session: Session) -> ModelFacts:
-    sess_options = session.get_session_options()
+def why_no_graph(session: Session, nodes: PlacedNodes) -> str:
+    """Return why a session can have no graph, in words that follow "as", or ""."""
     facts = ModelFacts(
-        operators=slow_model.operators_of(session),
+        operators={node.operator for node in nodes},
         has_tensorrt=TENSORRT in session.get_providers(),
-        shares_arena=construct.config_entry(sess_options, "session.use_env_allocators") == "1",
+        shares_arena=memory.shares_arena(session),
+        is_profiled=session.get_session_options().enable_profiling,
     )
-    if not facts.operators:
-        return facts
-    return facts._replace(
-        cpu_inputs=_on_the_cpu(session.get_inputs(), session.get_input_memory_infos()),
-        cpu_outputs=_on_the_cpu(session.get_outputs(), session.get_output_memory_infos()),
-    )
+    if nodes:  # A release that lists its nodes also tells where its inputs and outputs are.
+        facts = facts._replace(
+            cpu_inputs=_on_the_cpu(session.get_inputs(), session.get_input_memory_infos()),
+            cpu_outputs=_on_the_cpu(session.get_outputs(), session.get_output_memory_infos()),
+        )
+    return graph_rules.why_no_graph(facts)
+
+
+def warn_of_no_graph(name: str, reason: str) -> None:
+    """Issue the SlowModelWarning of a model that does without the graphs that were asked for."""
+    placement.warn_of(name, f"runs without a CUDA graph, as {reason}.")
 
 
 def _on_the_cpu(arguments: Sequence[Any], memories: Sequence[Any]) -> list[str]:
     return [each.name for each, its in zip(arguments, memories) if its.name != GPU_MEMORY_NAME]
 
 
-def _key_of(call: Call) -> Hashable:
+def _key_of(call: Call) -> Key | None:
     """Return what a call must share with another to use its graph, or None if it can have none."""
-    inputs = []
+    if call.run_options is not None:
+        return None
+    shapes = []
     for name, value in call.feed.items():
-        if not isinstance(value, (numpy.ndarray, Tensor)):
+        if type(value) is Tensor:
+            shapes.append((name, value.shape, value.dtype))
+        elif type(value) is numpy.ndarray and value.dtype in DTYPE_NAMES:
+            shapes.append((name, value.shape, DTYPE_NAMES[value.dtype]))
+        else:
             return None
-        inputs.append((name, value.shape, value.dtype))
-    return tuple(call.names or ()), tuple(inputs)
+    return Key(tuple(shapes), tuple(call.names or ()))
 
 
-def _dimensions_of(call: Call) -> list[int]:
-    return [size for name in sorted(call.feed) for size in call.feed[name].shape]
+def _on_host(value: Any) -> Any:
+    library = arrays.library_of(value)
+    return arrays.to_numpy(library.read(value) if library else value)
 
 
-def _described(arrays: Mapping[str, Any], dtypes: Mapping[str, str | None]) -> dict[str, Tensor]:
-    """Return the shape and the dtype of each array, as tensors that have no memory yet."""
-    return {n: Tensor(0, tuple(a.shape), str(dtypes[n]), owner=None) for n, a in arrays.items()}
+def _aligned_size(array: Any) -> int:
+    """Return the bytes that an array takes if the next is to have an aligned address of its own."""
+    return int(array.nbytes // ALIGNMENT + 1) * ALIGNMENT

@@ -1,129 +1,214 @@
-"""Capturing one run of a session as a CUDA graph, proving it right, and replaying it."""
+"""Capturing one run of a native session as a CUDA graph, and proving that it is right.
+
+https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+import ctypes
+import gc
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
 
 import numpy
 
-from ortboot._data.providers import DTYPES_BY_ORT_NAME
-from ortboot._gpu.capture import CannotReplay, Graph
-from ortboot._inference import exchange, streams, tensors
-from ortboot._inference.exchange import ALIGNMENT, Tensor
-from ortboot._inference.streams import Buffer, Stream
-from ortboot._ort import construct, failures
+from ortboot._gpu import driver
+from ortboot._inference import arrays, streams, tensors
+from ortboot._inference.streams import (
+    CU_MEMORYTYPE_DEVICE,
+    CU_MEMORYTYPE_HOST,
+    CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+    Buffer,
+    Stream,
+)
+from ortboot._ort import failures, runtime
+from ortboot._ort.construct import LOG_ONLY_FATAL
 
 if TYPE_CHECKING:
-    from ortboot._inference.call import Call
-    from ortboot._ort.protocols import Binding, Ort, RunOptions, Session
+    from ortboot._inference.arrays import Tensor
+    from ortboot._ort.protocols import Binding, Native
 
+CU_GRAPH_NODE_TYPE_MEMCPY, CU_GRAPH_NODE_TYPE_HOST = 1, 3
+# The first run of a shape plans its memory, and the second allocates by that plan.
+RUNS_TO_WARM_UP = 2
 # Kernels that add with atomic operations round differently each time.
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-3, 1e-5
-UNWRITTEN = 0xFF  # Floats that consist of this byte are NaN.
+
+
+class CannotReplay(Exception):
+    """A graph of this work would give wrong results. The message follows the word "as"."""
+
+
+class Sample(NamedTuple):
+    """The inputs of a caller's run, and the outputs that it got without a graph, in NumPy."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+
+
+class CopyEnd(ctypes.Structure):
+    """The fields of CUDA_MEMCPY3D that describe the source of a copy, or its target."""
+
+    _fields_ = (
+        ("offsets", c_size_t * 4),
+        ("memory_type", c_int),
+        ("host", c_void_p),
+        ("device", c_void_p),
+        ("array_and_reserved", c_void_p * 2),
+        ("pitch_and_height", c_size_t * 2),
+    )
+
+    @property
+    def address(self) -> int:
+        return (self.host if self.memory_type == CU_MEMORYTYPE_HOST else self.device) or 0
+
+
+class Copy(ctypes.Structure):
+    """The structure CUDA_MEMCPY3D."""
+
+    _fields_ = (
+        ("source", CopyEnd),
+        ("target", CopyEnd),
+        ("width", c_size_t),
+        ("height", c_size_t),
+        ("depth", c_size_t),
+    )
 
 
 class Replay:
-    """A graph of `run` for one set of shapes, with the buffers that it reads and writes.
-
-    The buffers are not in the session's arena, where another graph's scratch memory may lie.
-    """
+    """A graph of one run, which reads and writes tensors at fixed addresses."""
 
     def __init__(
-        self, stream: Stream, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
+        self,
+        native: Native,
+        stream: Stream,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+        sample: Sample,
     ) -> None:
-        """Allocate a buffer for each of these tensors, of which only shape and dtype count."""
-        self.nbytes = size_of([*inputs.values(), *outputs.values()])
-        self._stream, self._numpy = stream, exchange.NumPy(stream.handle)
-        self._graph = Graph(stream)
-        self._buffer = Buffer(stream.device_id, self.nbytes)
-        self._inputs = _laid_out(inputs, self._buffer.address)
-        self._outputs = _laid_out(outputs, self._buffer.address + size_of([*inputs.values()]))
+        """Capture a run of a session that works on the stream, and check it against a sample.
 
-    def capture(self, ort: Ort, session: Session, call: Call) -> None:
-        """Capture the graph, with the values of a call that has just been run without one."""
-        binding = session.io_binding()
-        for name, tensor in self._inputs.items():
-            tensors.bind(binding.bind_input, name, tensor, self._stream.device_id)
-        for name, tensor in self._outputs.items():
-            tensors.bind(binding.bind_output, name, tensor, self._stream.device_id)
-        self._copy_inputs(call, self._stream.handle)
-        session.run_with_iobinding(binding)
-        capture_binding(ort, session, binding, self._graph, self._stream, owns_outputs=True)
+        Raises:
+            CannotReplay: The model is not fit for a graph.
+            Failure: The capture was broken, as by another thread's wait for the whole GPU.
+        """
+        self.inputs, self.outputs, self._stream = inputs, outputs, stream
+        self._tables: list[Buffer] = []
+        binding = tensors.bind_inputs(native, inputs)
+        for name, tensor in outputs.items():
+            binding.bind_output(name, *tensors.place_of(tensor))
+        for _ in range(RUNS_TO_WARM_UP):
+            self._reset(sample)
+            failures.retry_during_capture(native.run_with_iobinding, binding, None)
 
-    def run(self, call: Call) -> list[Any]:
-        """Replay the graph with a call's values, on the stream that will use the outputs."""
-        library = call.library or self._numpy
-        stream = library.stream()
-        self._copy_inputs(call, stream)
-        self._graph.launch(stream)
-        return tensors.deliver(map(self._outputs.__getitem__, call.names or self._outputs), library)
+        try:
+            self._executable = self._capture(native, binding)
+        finally:
+            # A run that does not wait leaves pinned buffers behind, which would abort the process
+            # at the session's end. This one has them freed.
+            self._reset(sample)
+            failures.retry_during_capture(native.run_with_iobinding, binding, None)
+            streams.wait_for(stream.handle)
 
-    def _copy_inputs(self, call: Call, stream: int) -> None:
-        for name, target in self._inputs.items():
-            value = call.feed[name]
-            if isinstance(value, Tensor):
-                streams.copy(target.address, value.address, value.nbytes, stream)
-            else:  # The driver has read pageable memory by the time that it returns.
-                dense = numpy.ascontiguousarray(value)
-                streams.copy(target.address, dense.ctypes.data, dense.nbytes, stream)
+        self._reset(sample)
+        self.launch()
+        replayed = [arrays.to_numpy(tensor, stream.handle) for tensor in outputs.values()]
+        if not all(map(_is_close, replayed, sample.outputs)):
+            raise CannotReplay("a replay gave other results than a run")
+
+    def launch(self) -> None:
+        """Queue the captured work on the stream."""
+        streams.call("cuGraphLaunch", self._executable, c_void_p(self._stream.handle))
+
+    def _reset(self, sample: Sample) -> None:
+        """Give the inputs the sample's values, and make each bit of the outputs wrong.
+
+        So an output that the graph does not write cannot pass the check. The inputs come last,
+        because a caller may have bound one to the same memory as an output.
+        """
+        wrong = [~numpy.frombuffer(output.tobytes(), "uint8") for output in sample.outputs]
+        write(
+            [*self.outputs.values(), *self.inputs.values()], [*wrong, *sample.inputs], self._stream
+        )
+
+    def _capture(self, native: Native, binding: Binding) -> c_void_p:
+        """Record what a run queues on the stream, and return that as an executable graph."""
+        options = runtime.imported().RunOptions()
+        options.log_severity_level = LOG_ONLY_FATAL
+        options.add_run_config_entry(tensors.NO_WAIT_ENTRY, "1")
+        stream, graph, was_collecting = c_void_p(self._stream.handle), c_void_p(), gc.isenabled()
+        try:
+            try:
+                gc.disable()  # A collection could end a session, which waits for the whole GPU.
+                # In this mode a capture forbids calls such as cudaMalloc only to its own thread.
+                streams.call("cuStreamBeginCapture_v2", stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+                native.run_with_iobinding(binding, options)
+            finally:
+                status = driver.call("cuStreamEndCapture", stream, byref(graph))
+                if was_collecting:
+                    gc.enable()
+            streams.check("cuStreamEndCapture", status)
+            for node in _nodes_of(graph):
+                self._make_independent_of_host(node)
+            executable = c_void_p(streams.create("cuGraphInstantiateWithFlags", graph, c_uint64(0)))
+        finally:
+            if graph:
+                driver.call("cuGraphDestroy", graph)
+
+        # cuBLAS allocates inside a graph, and the driver would keep that memory for later graphs.
+        gpu = self._stream.gpu
+        streams.call_after(self, gpu, "cuDeviceGraphMemTrim", driver.device_handle(gpu))
+        streams.call_after(self, gpu, "cuGraphExecDestroy", executable)
+        return executable
+
+    def _make_independent_of_host(self, node: c_void_p) -> None:
+        """See that a node uses no host memory, which will hold something else at the next launch.
+
+        Kernels such as Concat pass their tables through pinned buffers, which ONNX Runtime has not
+        yet used again. Those are moved to the GPU. Any other host memory is already gone.
+        """
+        node_type, copy = c_int(), Copy()
+        streams.call("cuGraphNodeGetType", node, byref(node_type))
+        if node_type.value == CU_GRAPH_NODE_TYPE_HOST:
+            raise CannotReplay("it calls back to the CPU")
+        if node_type.value != CU_GRAPH_NODE_TYPE_MEMCPY:
+            return
+
+        streams.call("cuGraphMemcpyNodeGetParams", node, byref(copy))
+        source, target = (streams.memory_type(end.address) for end in (copy.source, copy.target))
+        if source == target == CU_MEMORYTYPE_DEVICE:
+            return
+        is_table = (source, target) == (CU_MEMORYTYPE_HOST, CU_MEMORYTYPE_DEVICE)
+        if not is_table or copy.height * copy.depth > 1:
+            raise CannotReplay("it copies data between the CPU and the GPU")
+
+        table = Buffer(self._stream.gpu, copy.width)
+        self._tables.append(table)
+        streams.copy(table.address, copy.source.address, copy.width, self._stream.handle)
+        streams.wait_for(self._stream.handle)
+        copy.source = CopyEnd(memory_type=CU_MEMORYTYPE_DEVICE, device=table.address)
+        streams.call("cuGraphMemcpyNodeSetParams", node, byref(copy))
 
 
-def capture_binding(
-    ort: Ort,
-    session: Session,
-    binding: Binding,
-    graph: Graph,
-    stream: Stream,
-    run_options: RunOptions | None = None,
-    *,
-    owns_outputs: bool,
-) -> None:
-    """Capture a binding that has just been run, and check a replay against one more run.
-
-    With `owns_outputs` they are wiped first, which shows an output that the graph does not write.
-
-    Raises:
-        CannotReplay: The model is not fit for a graph.
-    """
-    if not all(each.data_type() in DTYPES_BY_ORT_NAME for each in binding.get_outputs()):
-        raise CannotReplay("an output is not a tensor of ordinary numbers")
-    outputs = tensors.outputs_of(binding)
-
-    options = ort.RunOptions()
-    options.log_severity_level = construct.LOG_ONLY_FATAL
-    options.add_run_config_entry(tensors.NO_WAIT_ENTRY, "1")
-    try:
-        with graph.capture():
-            session.run_with_iobinding(binding, options)
-        for output in outputs if owns_outputs else ():
-            streams.fill(output.address, UNWRITTEN, output.nbytes, stream.handle)
-        graph.launch(stream.handle)
-        replayed = [exchange.to_numpy(output, stream.handle) for output in outputs]
-    finally:
-        # Whatever has happened, this leaves the true outputs. It also frees the pinned buffers that
-        # a run which does not wait leaves behind, and that would abort the process at its end.
-        failures.retry_during_capture(session.run_with_iobinding, binding, run_options)
-
-    expected = [exchange.to_numpy(output, stream.handle) for output in outputs]
-    if not all(map(_is_close, replayed, expected)):
-        raise CannotReplay("a replay gave other results than a run")
+def write(targets: Sequence[Tensor], values: Sequence[Any], stream: Stream) -> None:
+    """Copy NumPy arrays into tensors on the GPU, and wait until that is done."""
+    dense = [numpy.ascontiguousarray(value) for value in values]
+    for target, value in zip(targets, dense):
+        streams.copy(target.address, value.ctypes.data, value.nbytes, stream.handle)
+    streams.wait_for(stream.handle)
 
 
-def size_of(all_tensors: Sequence[Tensor]) -> int:
-    """Return the bytes that tensors take side by side, each at an aligned address of its own."""
-    return sum((tensor.nbytes // ALIGNMENT + 1) * ALIGNMENT for tensor in all_tensors)
-
-
-def _laid_out(named: Mapping[str, Tensor], address: int) -> dict[str, Tensor]:
-    placed = {}
-    for name, tensor in named.items():
-        placed[name] = Tensor(address, tensor.shape, tensor.dtype, owner=None)
-        address += size_of([tensor])
-    return placed
+def _nodes_of(graph: c_void_p) -> list[c_void_p]:
+    count = c_size_t()
+    streams.call("cuGraphGetNodes", graph, None, byref(count))
+    nodes = (c_void_p * count.value)()
+    if count.value:
+        streams.call("cuGraphGetNodes", graph, nodes, byref(count))
+    return [c_void_p(node) for node in nodes]
 
 
 def _is_close(actual: Any, expected: Any) -> bool:
     if expected.dtype.kind != "f":
-        return bool(numpy.array_equal(actual, expected))
+        return bool(actual.tobytes() == expected.tobytes())
     tolerances = RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE
     return bool(numpy.allclose(actual, expected, *tolerances, equal_nan=True))

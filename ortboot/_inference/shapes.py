@@ -9,8 +9,6 @@ from ortboot._data.releases import FIRST_TO_KEEP_PLANS, PLANS_KEPT
 
 # This many plans within so many runs are more than a warm-up of the shapes that are kept.
 TOO_MANY_PLANS, RUNS_TO_LOOK_BACK = 2 * PLANS_KEPT, 200
-# With graphs, each of many shapes is planned up to three times, and is then replayed.
-TOO_MANY_PLANS_WITH_GRAPHS = 100
 # A convolution takes a batch, channels and at least one more dimension.
 LEAST_RANK_OF_A_CONVOLUTION = 3
 
@@ -18,12 +16,11 @@ LEAST_RANK_OF_A_CONVOLUTION = 3
 class PlanCache:
     """A model of the plans that ONNX Runtime keeps, from 1.20, for each convolution."""
 
-    def __init__(self, release: tuple[int, ...], *, has_graphs: bool) -> None:
+    def __init__(self, release: tuple[int, ...]) -> None:
         self.capacity = PLANS_KEPT if release >= FIRST_TO_KEEP_PLANS else 1
         self._kept: dict[Hashable, None] = {}  # The shapes that were used last come last.
         self._runs = 0
-        too_many = TOO_MANY_PLANS_WITH_GRAPHS if has_graphs else TOO_MANY_PLANS
-        self._runs_that_planned: deque[int] = deque(maxlen=too_many)
+        self._runs_that_planned: deque[int] = deque(maxlen=TOO_MANY_PLANS)
 
     def is_thrashing_after(self, shapes: Hashable) -> bool:
         """Note a run with these shapes, and return whether it is one of too many that planned."""

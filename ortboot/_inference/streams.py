@@ -6,9 +6,12 @@ handle, and memory by its address, whether it is on the GPU or on the host.
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import weakref
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
+from typing import Any, Iterator
 
 from ortboot._data import statuses
 from ortboot._errors import Failure, Problem
@@ -18,6 +21,7 @@ from ortboot._gpu import driver, state
 # https://docs.nvidia.com/cuda/cuda-driver-api/stream-sync-behavior.html
 DEFAULT_STREAM = 1
 CU_STREAM_NON_BLOCKING = 1
+CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, CU_STREAM_CAPTURE_MODE_RELAXED = 1, 2
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 2, 9
 CU_MEMORYTYPE_HOST, CU_MEMORYTYPE_DEVICE = 1, 2
 CALL_FAILED = Problem("session-failed", "The NVIDIA driver refused a call.")
@@ -29,13 +33,13 @@ class Stream:
     It is then kept for the next one, because ONNX Runtime may still name it in a destructor.
     """
 
-    def __init__(self, device_id: int) -> None:
-        self.device_id = device_id
-        idle = state.idle_streams.setdefault(device_id, [])
+    def __init__(self, gpu: int) -> None:
+        self.gpu = gpu
+        idle = state.idle_streams.setdefault(gpu, [])
         try:
             self.handle = idle.pop()
         except IndexError:
-            with using(device_id):
+            with using(gpu):
                 self.handle = create("cuStreamCreate", CU_STREAM_NON_BLOCKING)
         weakref.finalize(self, idle.append, self.handle)
 
@@ -43,28 +47,46 @@ class Stream:
 class Buffer:
     """Memory on the GPU, outside ONNX Runtime's arena, which is freed with this object."""
 
-    def __init__(self, device_id: int, size: int) -> None:
-        self.address = create("cuMemAlloc_v2", c_size_t(size))
-        call_after(self, device_id, "cuMemFree_v2", c_void_p(self.address))
+    def __init__(self, gpu: int, size: int) -> None:
+        self.address, self.size = create("cuMemAlloc_v2", c_size_t(size)), size
+        call_after(self, gpu, "cuMemFree_v2", c_void_p(self.address))
 
 
 class using:
     """A context manager that makes a GPU's context current, and then restores the thread's own."""
 
-    def __init__(self, device_id: int) -> None:
-        driver.open_library()
-        self._context, self._popped = driver.context(device_id), byref(c_void_p())
+    def __init__(self, gpu: int) -> None:
+        # These calls never wait. Giving up the GIL for them would take far longer than they do.
+        self._push, self._pop = map(_with_gil, ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"))
+        self._context, self._popped = driver.context(gpu), byref(c_void_p())
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent_v2", self._context)
+        check("cuCtxPushCurrent_v2", self._push(self._context))
 
     def __exit__(self, *exception: object) -> None:
-        driver.call("cuCtxPopCurrent_v2", self._popped)
+        self._pop(self._popped)
+
+
+@contextmanager
+def freeing(gpu: int) -> Iterator[None]:
+    """Use a GPU in the mode in which this thread can free memory while another is capturing."""
+    mode = c_int(CU_STREAM_CAPTURE_MODE_RELAXED)
+    with using(gpu):
+        exchange = _with_gil("cuThreadExchangeStreamCaptureMode")
+        exchange(byref(mode))
+        try:
+            yield
+        finally:
+            exchange(byref(mode))
 
 
 def call(function: str, *arguments: object) -> None:
     """Call a function of the driver, and raise a Failure if it does not succeed."""
-    status = driver.call(function, *arguments)
+    check(function, driver.call(function, *arguments))
+
+
+def check(function: str, status: int) -> None:
+    """Raise a Failure if a function of the driver has returned any status but success."""
     if status != statuses.SUCCESS:
         evidence = f"{function}: CUDA failure {status} {driver.status_name(status)}".rstrip()
         problem = statuses.PROBLEMS.get(status, CALL_FAILED)
@@ -78,20 +100,15 @@ def create(function: str, *arguments: object) -> int:
     return handle.value or 0
 
 
-def call_after(owner: object, device_id: int, function: str, argument: object) -> None:
+def call_after(owner: object, gpu: int, function: str, argument: object) -> None:
     """Have a function of the driver called once an object is gone. The last one comes first."""
-    weakref.finalize(owner, _clean_up, device_id, function, argument).atexit = False
+    weakref.finalize(owner, _clean_up, gpu, function, argument).atexit = False
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
-    """Queue a copy of some bytes, in any direction."""
+    """Queue a copy of some bytes, in any direction. Both ends must outlive it."""
     if size:
         call("cuMemcpyAsync", c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream))
-
-
-def fill(target: int, byte: int, size: int, stream: int) -> None:
-    """Queue the filling of memory on the GPU with one byte."""
-    call("cuMemsetD8Async", c_void_p(target), byte, c_size_t(size), c_void_p(stream))
 
 
 def wait_for(stream: int) -> None:
@@ -109,13 +126,20 @@ def gpu_of(address: int) -> int | None:
     return _pointer_attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
 
 
+@functools.lru_cache(maxsize=None)
+def _with_gil(function: str) -> Any:
+    """Return a function of the driver that keeps the GIL while it runs."""
+    return ctypes.PYFUNCTYPE(c_int, c_void_p)((function, driver.open_library()))
+
+
 def _pointer_attribute(attribute: int, address: int) -> int | None:
+    driver.open_library()
     value = c_int()
     status = driver.call("cuPointerGetAttribute", byref(value), attribute, c_void_p(address))
     return value.value if status == statuses.SUCCESS else None
 
 
-def _clean_up(device_id: int, function: str, argument: object) -> None:
+def _clean_up(gpu: int, function: str, argument: object) -> None:
     """Make a call that can fail only where CUDA is lost anyway, as in a forked child."""
-    with state.capture_lock, suppress(Failure), using(device_id):
+    with suppress(Failure), freeing(gpu):
         call(function, argument)

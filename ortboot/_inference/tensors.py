@@ -1,4 +1,4 @@
-"""Running a session on tensors that are on the GPU.
+"""Running a session on other libraries' tensors, whichever devices they and the session are on.
 
 Two races would give wrong results here. ONNX Runtime has a stream of its own, and could read an
 input that is still being written, so `accept` waits for each input's stream. And its next run would
@@ -8,179 +8,174 @@ the caller's library, which knows of that work.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Iterable
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import numpy
 
-from ortboot._data.providers import DTYPES_BY_ORT_NAME, ELEMENT_TYPES
+from ortboot._data.providers import ELEMENT_TYPES
 from ortboot._errors import bad_option
-from ortboot._inference import exchange, streams
-from ortboot._inference.call import Call, foreign_arrays
-from ortboot._inference.exchange import ALIGNMENT, Library, Source, Tensor
+from ortboot._inference import arrays, streams
+from ortboot._inference.arrays import (
+    ALIGNMENT,
+    BFLOAT16,
+    DTYPE_NAMES,
+    NUMPY_DTYPES,
+    Standard,
+    Tensor,
+)
+from ortboot._inference.streams import DEFAULT_STREAM
+from ortboot._ort import private
 from ortboot._ort.construct import run_entry
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Binding, Session
+    from ortboot._inference.arrays import Library
+    from ortboot._inference.call import Call, Signature
+    from ortboot._ort.protocols import Binding, Native
 
 NO_WAIT_ENTRY = "disable_synchronize_execution_providers"
+# Only newer releases take ONNX's number for a type, so that is kept for the one NumPy lacks.
+TYPES_TO_BIND = {**NUMPY_DTYPES, BFLOAT16: ELEMENT_TYPES[BFLOAT16].number}
 
 
-class Tensors:
-    """Checks and binds the tensors of one session's runs.
+def accept(call: Call, signature: Signature, gpu: int | None) -> Call:
+    """Check the arrays of a call to a session on that GPU or the CPU, and wait for their values.
 
-    Attributes:
-        inputs: The dtype of each input, or None for one that is not a tensor of ordinary numbers.
-        outputs: The same for each output.
-        required: The inputs that have no default in the model.
+    In the call that is returned, each is a NumPy array or a Tensor that can be bound.
     """
+    feed, libraries = dict(call.feed), []
+    for name, value in call.feed.items():
+        library = arrays.library_of(value)
+        if library:
+            libraries.append(library)
+            value = feed[name] = library.read(value)
+        if isinstance(value, Tensor):
+            _require_dtype(name, value.dtype, signature)
+            if gpu is not None and value.gpu not in (gpu, None):
+                raise bad_option(
+                    f"The input {name!r} is on another GPU, and the session is on GPU {gpu}.",
+                    f"Move it to cuda:{gpu} or to the CPU.",
+                )
+        elif isinstance(value, numpy.ndarray) and signature.inputs.get(name):
+            _require_dtype(name, DTYPE_NAMES.get(value.dtype) or str(value.dtype), signature)
 
-    def __init__(self, session: Session, device_id: int) -> None:
-        self._session, self._device_id = session, device_id
-        self.inputs = _dtypes_of([*session.get_inputs(), *session.get_overridable_initializers()])
-        self.outputs = _dtypes_of(session.get_outputs())
-        self.required = {each.name for each in session.get_inputs()}
-
-    def accept(self, call: Call) -> Call:
-        """Check a call's arrays, wait until they are written, and return a call with Tensors.
-
-        The outputs are to belong to the first of torch and CuPy that the feed has, or to NumPy.
-        """
-        for name, value in call.feed.items():
-            if isinstance(value, numpy.ndarray) and self.inputs.get(name):
-                self._require_dtype(name, value.dtype.name)
-
-        with streams.using(self._device_id):
-            sources = {
-                name: self._read(name, call.feed[name]) for name in foreign_arrays(call.feed)
-            }
-            for stream in {source.stream for source in sources.values()}:
-                streams.wait_for(stream)
-            usable = {name: _for_kernels(name, source.tensor) for name, source in sources.items()}
-        libraries = (source.library for source in sources.values() if source.library)
-        return call._replace(
-            feed={**call.feed, **usable}, library=next(libraries, exchange.NumPy())
-        )
-
-    def can_bind(self, call: Call) -> bool:
-        """Return whether a call has only arrays of numbers, by the names that the model has."""
-        return (
-            self.required <= call.feed.keys()
-            and all(isinstance(value, (numpy.ndarray, Tensor)) for value in call.feed.values())
-            and all(map(self.inputs.get, call.feed))
-            and all(map(self.outputs.get, call.names or self.outputs))
-        )
-
-    def run(self, call: Call) -> list[Any]:
-        """Run a call that has been accepted, and return arrays of its library."""
-        assert call.library
-        with streams.using(self._device_id):
-            if self.can_bind(call):
-                return deliver(self._run_bound(call), call.library)
-            return self._run_through_host(call, call.library)
-
-    def _read(self, name: str, value: object) -> Source:
-        source = exchange.read(value, self._device_id)
-        if source is None or source.device_id != self._device_id:
-            is_on_a_gpu = source is not None and source.device_id is not None
-            place = "on another GPU" if is_on_a_gpu else "not on a GPU"
-            raise bad_option(
-                f"The input {name!r} is {place}, and the session is on GPU {self._device_id}.",
-                f"Move it to cuda:{self._device_id}, or pass a NumPy array.",
-            )
-        self._require_dtype(name, source.tensor.dtype)
-        return source
-
-    def _require_dtype(self, name: str, dtype: str) -> None:
-        if name not in self.inputs:
-            raise bad_option(f"The model has no input {name!r}, only {', '.join(self.inputs)}.")
-        if dtype != self.inputs[name]:
-            wanted = self.inputs[name] or "a type that cannot be passed on the GPU"
-            raise bad_option(f"The input {name!r} is {dtype}, and the model takes {wanted}.")
-
-    def _run_bound(self, call: Call) -> list[Tensor]:
-        """Run with each tensor bound by its address, and return the outputs in the arena."""
-        binding = self._session.io_binding()
-        for name, value in call.feed.items():
-            if isinstance(value, Tensor):
-                bind(binding.bind_input, name, value, self._device_id)
-            else:
-                binding.bind_cpu_input(name, value)
-        names = call.names or list(self.outputs)
-        for name in names:
-            binding.bind_output(name, "cuda", self._device_id)
-
-        self._session.run_with_iobinding(binding, call.run_options)
-        if run_entry(call.run_options, NO_WAIT_ENTRY) == "1":
-            binding.synchronize_outputs()
-        outputs = dict(zip(dict.fromkeys(names), outputs_of(binding)))
-        return [outputs[name] for name in names]
-
-    def _run_through_host(self, call: Call, library: Library) -> list[Any]:
-        """Make an ordinary run, for strings, sequences and whatever else cannot be bound."""
-        feed = {
-            name: _to_host(name, value) if isinstance(value, Tensor) else value
-            for name, value in call.feed.items()
-        }
-        outputs = list(self._session.run(call.names, feed, call.run_options))
-        for index, output in enumerate(outputs):
-            if isinstance(output, numpy.ndarray) and output.dtype.name in ELEMENT_TYPES:
-                on_host = Tensor(output.ctypes.data, output.shape, output.dtype.name, output)
-                [outputs[index]] = deliver([on_host], library)
-        return outputs
+    for library in set(libraries):
+        if not isinstance(library, Standard) and library.gpu is not None:
+            with streams.using(library.gpu):
+                streams.wait_for(library.stream())
+    for name, value in feed.items():
+        if isinstance(value, Tensor):
+            feed[name] = _for_kernels(value, gpu)
+    # Outputs go to the first library with an input on a GPU, or else to torch, or else to NumPy.
+    owner = max(
+        dict.fromkeys(libraries),
+        key=lambda each: (each.gpu is not None, not isinstance(each, Standard)),
+    )
+    return call._replace(feed=feed, library=owner)
 
 
-def bind(method: Any, name: str, tensor: Tensor, device_id: int) -> None:
-    """Call `bind_input` or `bind_output` with a tensor's address."""
-    # Only newer releases take ONNX's number for a type, so that is kept for the one NumPy lacks.
-    is_known = tensor.dtype != "bfloat16"
-    element_type = numpy.dtype(tensor.dtype) if is_known else ELEMENT_TYPES[tensor.dtype].number
-    method(name, "cuda", device_id, element_type, list(tensor.shape), tensor.address)
+def run(signature: Signature, gpu: int | None, call: Call) -> list[Any]:
+    """Run a call that has been accepted, and return arrays of its library."""
+    assert call.library
+    names = call.names or signature.outputs
+    kinds = set(map(type, call.feed.values()))
+    is_worth_binding = Tensor in kinds or BFLOAT16 in map(signature.outputs.get, names)
+    can_bind = kinds <= {Tensor, numpy.ndarray} and signature.can_bind(call)
+    if not (is_worth_binding and can_bind and private.is_orts_own(call.inherited)):
+        feed = {name: _for_run(name, value) for name, value in call.feed.items()}
+        return [_from_run(each, call.library) for each in call._replace(feed=feed).run_inherited()]
+
+    binding, device = bind_inputs(call.native, call.feed), private.device(gpu)
+    distinct_names = dict.fromkeys(names)
+    for name in distinct_names:
+        binding.bind_output(name, device)
+    call.native.run_with_iobinding(binding, call.run_options)
+    if run_entry(call.run_options, NO_WAIT_ENTRY) == "1":
+        binding.synchronize_outputs()
+    outputs = {
+        name: Tensor(value.data_ptr(), value.shape(), str(signature.outputs[name]), gpu, binding)
+        for name, value in zip(distinct_names, binding.get_outputs())
+    }
+    return deliver([outputs[name] for name in names], call.library)
 
 
-def outputs_of(binding: Binding) -> list[Tensor]:
-    """Return the outputs of a binding that has been run."""
-    return [
-        Tensor(each.data_ptr(), tuple(each.shape()), DTYPES_BY_ORT_NAME[each.data_type()], each)
-        for each in binding.get_outputs()
-    ]
+def bind_inputs(native: Native, feed: Mapping[str, Any]) -> Binding:
+    """Return a new binding with these inputs, which are Tensors or NumPy arrays."""
+    binding = private.new_binding(native)
+    for name, value in feed.items():
+        if isinstance(value, Tensor):
+            binding.bind_input(name, *place_of(value))
+        else:
+            binding.bind_input(name, value)
+    return binding
 
 
-def deliver(outputs: Iterable[Tensor], library: Library) -> list[Any]:
-    """Copy tensors into new arrays of a library, and wait until their memory may be used again."""
-    stream, arrays = library.stream(), []
-    try:
+def place_of(tensor: Tensor) -> tuple[object, ...]:
+    """Return the arguments with which a native binding takes a tensor's address."""
+    return private.device(tensor.gpu), TYPES_TO_BIND[tensor.dtype], tensor.shape, tensor.address
+
+
+def deliver(outputs: Sequence[Tensor], library: Library, stream: int = DEFAULT_STREAM) -> list[Any]:
+    """Copy tensors into new arrays of a library, and wait until their memory may be used again.
+
+    `stream` is the one on which they may still be being written.
+    """
+    if isinstance(library, Standard) or library.gpu is None or library.gpu != outputs[0].gpu:
+        return [library.from_numpy(arrays.to_numpy(each, stream), each.dtype) for each in outputs]
+    results = []
+    with streams.using(library.gpu):
+        its_stream = library.stream()  # Its earlier work may still be using the new arrays' memory.
+        if stream != DEFAULT_STREAM:
+            streams.wait_for(stream)
         for output in outputs:
-            array = library.empty(output.shape, output.dtype)
-            streams.copy(array.address, output.address, output.nbytes, stream)
-            arrays.append(array.owner)
-    finally:
-        streams.wait_for(stream)
-    return arrays
+            array, address = library.empty(output.shape, output.dtype)
+            streams.copy(address, output.address, output.nbytes, its_stream)
+            results.append(array)
+        streams.wait_for(its_stream)
+    return results
 
 
-def _dtypes_of(arguments: Iterable[Any]) -> dict[str, str | None]:
-    return {each.name: DTYPES_BY_ORT_NAME.get(each.type) for each in arguments}
+def _require_dtype(name: str, dtype: str, signature: Signature) -> None:
+    if name not in signature.inputs:
+        raise bad_option(f"The model has no input {name!r}, only {', '.join(signature.inputs)}.")
+    if dtype != signature.inputs[name]:
+        wanted = signature.inputs[name] or "a type that cannot be passed as a tensor"
+        raise bad_option(f"The input {name!r} is {dtype}, and the model takes {wanted}.")
 
 
-def _for_kernels(name: str, tensor: Tensor) -> Any:
-    """Return a tensor if kernels can read it where it is, and otherwise a copy on the host."""
-    if not tensor.nbytes:  # ONNX Runtime will read nothing there, but refuses the address 0.
-        return tensor._replace(address=ALIGNMENT, strides=None)
-    if _is_in_order(tensor) and tensor.address % ALIGNMENT == 0:
-        return tensor._replace(strides=None)
-    return _to_host(name, tensor)
+def _for_kernels(tensor: Tensor, gpu: int | None) -> Any:
+    """Return a tensor if a session can read it where it is, or else a copy on the host."""
+    if 0 in tensor.shape:  # ONNX Runtime will read nothing there, but refuses the address 0.
+        return tensor._replace(address=ALIGNMENT, gpu=gpu, strides=None)
+    if tensor.gpu == gpu and tensor.address % ALIGNMENT == 0 and _is_in_order(tensor):
+        return tensor
+    copy = numpy.require(arrays.to_numpy(tensor), requirements="C")
+    if tensor.dtype == BFLOAT16:
+        return Tensor(copy.ctypes.data, tensor.shape, BFLOAT16, None, copy)
+    return copy
 
 
 def _is_in_order(tensor: Tensor) -> bool:
+    if tensor.strides is None:
+        return True
     step = ELEMENT_TYPES[tensor.dtype].size
-    for count, stride in reversed(list(zip(tensor.shape, tensor.strides or ()))):
+    for count, stride in reversed(list(zip(tensor.shape, tensor.strides))):
         if count > 1 and stride != step:
             return False
         step *= count
     return True
 
 
-def _to_host(name: str, tensor: Tensor) -> Any:
-    if tensor.dtype == "bfloat16":
+def _for_run(name: str, value: Any) -> Any:
+    """Return a value of an accepted feed as ONNX Runtime's own `run` takes it."""
+    if isinstance(value, Tensor) and value.dtype == BFLOAT16:
         raise bad_option(f"The input {name!r} has to pass through NumPy, which has no bfloat16.")
-    return exchange.to_numpy(tensor)
+    return arrays.to_numpy(value)
+
+
+def _from_run(output: Any, library: Library) -> Any:
+    """Return an output of ONNX Runtime's own `run` with its arrays of numbers in a library's."""
+    if isinstance(output, list):
+        return [_from_run(each, library) for each in output]
+    if isinstance(output, numpy.ndarray) and output.dtype in DTYPE_NAMES:
+        return library.from_numpy(output, DTYPE_NAMES[output.dtype])
+    return output

@@ -5,17 +5,16 @@ Left to itself, ONNX Runtime drops a provider or an option that fails, and carri
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Callable, Mapping
 
 from ortboot._data.providers import CPU, CUDA, GPU_PROVIDERS, OPTIONS, TENSORRT
 from ortboot._data.releases import FIRST_TO_WARN_OF_DEVICE_ID
 from ortboot._errors import Failure, Problem, bad_option, log, raised_in
-from ortboot._ort import failures, options, plugin
-from ortboot._system.ort_install import release_of
+from ortboot._ort import failures, options, private, runtime
+from ortboot._ort.private import Unfinished
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort, Providers, RunOptions, Session, SessionOptions
+    from ortboot._ort.protocols import Providers, RunOptions, Session, SessionOptions
 
 LOG_ONLY_FATAL = 4  # This is a log_severity_level.
 DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
@@ -24,62 +23,35 @@ DERIVED_OPTIONS = ("has_user_compute_stream",)
 
 
 def session(
-    ort: Ort, model: str | bytes, sess_options: SessionOptions | None, providers: Providers
+    model: str | bytes,
+    sess_options: SessionOptions | None,
+    providers: Providers,
+    kind: type[Session] | Unfinished | None = None,
 ) -> Session:
-    """Create and verify a session. With no `providers`, it gets those of `sess_options`."""
-    is_a_class = isinstance(ort.InferenceSession, type)
-    session_class = ort.InferenceSession if is_a_class else own_class(ort)
-    lists = provider_lists(ort, providers)
+    """Create and verify a session. With no `providers`, it gets those of `sess_options`.
 
-    # Other code may have wrapped the constructor, and may drop arguments or put in its own. So the
-    # providers are passed to the method beneath it.
-    new = session_class.__new__(session_class)
-    new._create_inference_session = functools.partial(_create_with, ort, new, lists)
-    try:
-        session_class.__init__(new, model, sess_options=sess_options, providers=list(providers))
-    finally:
-        del new._create_inference_session
-    verify(ort, new, providers)
+    `kind` is the session's class, or a session of other code's that it is to be like.
+    """
+    arguments = model, sess_options, _provider_lists(providers)
+    if isinstance(kind, Unfinished):
+        new = failures.retry_during_capture(private.finish, kind, *arguments)
+    else:
+        kind = kind or private.session_class()
+        new = failures.retry_during_capture(private.construct, kind, *arguments)
+
+    for provider in (CUDA, TENSORRT):
+        if provider in providers:
+            require_provider(new, provider, int(providers[provider]["device_id"]))
+    if CUDA in providers and runtime.uses_plugin():
+        runtime.warn_of_unread_options(providers[CUDA])
+    elif CUDA in providers:
+        _require_options(providers[CUDA], new.get_provider_options().get(CUDA, {}))
     return new
 
 
-def own_class(ort: Ort) -> type[Session]:
-    """Return the class InferenceSession, even if other code has bound that name to a wrapper."""
-    session_class: type[Session] = ort.capi.onnxruntime_inference_collection.InferenceSession
-    return session_class
-
-
-def plain_view(ort: Ort, session: Session) -> Session:
-    """Return an InferenceSession that shares all the attributes of one of any subclass.
-
-    ortboot works inside the base class's constructor, when a subclass's methods may not work yet.
-    """
-    view = object.__new__(own_class(ort))
-    view.__dict__ = vars(session)
-    return view
-
-
-def provider_lists(ort: Ort, providers: Providers) -> tuple[list[str], list[dict[str, str]]]:
-    """Return the providers' names and options as two lists, which every release takes."""
-    names = _providers_in_this_build(ort, providers)
-    values = {name: dict(providers[name]) for name in names}
-    # GPU 0 is the default, and naming it makes ONNX Runtime warn that no plugin offers it. But a
-    # plugin's default is the first GPU that it lists, which need not be CUDA's first.
-    warns = release_of(ort.__version__) >= FIRST_TO_WARN_OF_DEVICE_ID
-    if warns and CUDA in values and values[CUDA]["device_id"] == "0" and not plugin.is_in_use(ort):
-        del values[CUDA]["device_id"]
-    return names, list(values.values())
-
-
-def verify(ort: Ort, session: Session, providers: Providers) -> None:
-    """Raise a Failure unless a session has the GPU providers and options that were asked for."""
-    for provider in (CUDA, TENSORRT):
-        if provider in providers:
-            require_provider(session, provider, int(providers[provider]["device_id"]))
-    if CUDA in providers and plugin.is_in_use(ort):
-        plugin.warn_of_unread_options(providers[CUDA])
-    elif CUDA in providers:
-        _require_options(providers[CUDA], session.get_provider_options().get(CUDA, {}))
+def is_on_cuda(session: Session) -> bool:
+    """Return whether CUDA comes before the CPU among a session's providers."""
+    return next((name for name in session.get_providers() if name in (CUDA, CPU)), CPU) == CUDA
 
 
 def require_gpu_provider(session: Session, device_id: int | None) -> int:
@@ -107,12 +79,12 @@ def require_provider(session: Session, provider: str, device_id: int | None) -> 
     return int(actual or device_id or 0)
 
 
-def plain_options(ort: Ort, like: SessionOptions | None) -> SessionOptions:
+def plain_options(like: SessionOptions | None) -> SessionOptions:
     """Return options for a session of ortboot's own, with the kind of thread pool that `like` has.
 
     ONNX Runtime requires all the sessions of a process to agree on that.
     """
-    sess_options = ort.SessionOptions()
+    sess_options = runtime.imported().SessionOptions()
     if getattr(like, "use_per_session_threads", True):
         sess_options.intra_op_num_threads = 1  # Starting a pool would take longer than the work.
     else:
@@ -139,32 +111,25 @@ def _entry(getter: Callable[[str], str], key: str) -> str | None:
         return None
 
 
-def _create_with(
-    ort: Ort,
-    new: Session,
-    lists: tuple[object, object],
-    _names: object,
-    _values: object,
-    *more: object,
-    **keywords: object,
-) -> None:
-    """Call `_create_inference_session` with our lists of providers in place of the given ones."""
-    plain_view(ort, new).disable_fallback()
-    type(new)._create_inference_session(new, *lists, *more, **keywords)
-
-
-def _providers_in_this_build(ort: Ort, providers: Providers) -> list[str]:
-    """Leave out what this build lacks. The GPU providers stay, so that lacking one is an error."""
-    offered = {*ort.get_available_providers(), *OPTIONS}
-    names = []
+def _provider_lists(providers: Providers) -> tuple[list[str], list[dict[str, str]]]:
+    """Return the providers' names and options as two lists, which every release takes."""
+    ort = runtime.imported()
+    offered = {*ort.get_available_providers(), *OPTIONS}  # To lack a GPU provider is an error.
+    values = {}
     for name in providers:
         if name in offered:
-            names.append(name)
+            values[name] = dict(providers[name])
         elif name in ort.get_all_providers():
             log(f"{name} is left out: this build does not have it")
         else:
             raise bad_option(f"There is no provider {name!r}.{options.did_you_mean(name, offered)}")
-    return names
+
+    # GPU 0 is the default, and naming it makes ONNX Runtime warn that no plugin offers it. But a
+    # plugin's default is the first GPU that it lists, which need not be CUDA's first.
+    warns = runtime.release() >= FIRST_TO_WARN_OF_DEVICE_ID
+    if warns and CUDA in values and values[CUDA]["device_id"] == "0" and not runtime.uses_plugin():
+        del values[CUDA]["device_id"]
+    return list(values), list(values.values())
 
 
 def _require_options(asked: Mapping[str, str], actual: Mapping[str, str]) -> None:

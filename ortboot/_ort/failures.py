@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import re
 import time
-from typing import Callable, TypeVar
+from typing import Callable, Mapping, TypeVar
 
 from ortboot._data import statuses
 from ortboot._data.providers import CUDA, TENSORRT
 from ortboot._data.releases import CUDA_UNAVAILABLE, TENSORRT_UNAVAILABLE
-from ortboot._errors import Problem, log, raised_in
+from ortboot._errors import Failure, Problem, is_ort_class, log, raised_in
+from ortboot._gpu import driver
 from ortboot._system import limits
+from ortboot._system.limits import MIB
 
 T = TypeVar("T")
 
@@ -76,7 +78,10 @@ def is_from_ort(error: BaseException) -> bool:
 
     Any other must pass through unchanged, be it a bug of ortboot's or from a signal handler.
     """
-    return raised_in(error, "onnxruntime")
+    if is_ort_class(type(error)) or raised_in(error, "onnxruntime"):
+        return True
+    # Its native code has no frame, so an error of a direct call seems to come from ortboot.
+    return type(error) is RuntimeError and raised_in(error, "ortboot")
 
 
 def is_capture_conflict(error: BaseException | None) -> bool:
@@ -84,6 +89,40 @@ def is_capture_conflict(error: BaseException | None) -> bool:
     if error is None or not is_from_ort(error):
         return False
     return any(phrase in str(error) for phrase in CAPTURE_PHRASES)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an exception of ONNX Runtime's, or of ours, says that the GPU is full."""
+    if isinstance(error, Failure):
+        return is_about_gpu_memory(error.problem)
+    problem = recognise(message_of(error)) if is_from_ort(error) else None
+    return problem is not None and is_about_gpu_memory(problem)
+
+
+def is_about_gpu_memory(problem: Problem) -> bool:
+    """Return whether a problem is a lack of memory that is not known to be the host's."""
+    return problem.code == "out-of-memory" and "host" not in problem.culprits
+
+
+def out_of_memory(what: str, message: str, device_id: int, options: Mapping[str, str]) -> Problem:
+    """Return the problem of a "model" or a "batch" that did not fit, given CUDA's options."""
+    limit = options.get("gpu_mem_limit") or options.get("cuda_mem_limit") or ""
+    if ARENA_AT_ITS_LIMIT not in message:
+        summary = f"There is too little free memory for the {what}."
+        remedy = f"Use a smaller {what}, or end what `nvidia-smi` shows on the GPU."
+    elif limit.isdecimal() and int(limit) < 2**63:
+        summary = f"The {what} does not fit within gpu_mem_limit, {int(limit) / MIB:.0f} MiB."
+        remedy = f"Raise gpu_mem_limit, or use a smaller {what}."
+    else:
+        summary = f"The {what} does not fit within the arena's limit."
+        remedy = f"Raise it, or use a smaller {what}."
+
+    figures = []
+    if memory := driver.memory(device_id):
+        figures.append(f"GPU {device_id}: {memory.free // MIB} of {memory.total // MIB} MiB free.")
+    if held := driver.memory_of_this_process(device_id):
+        figures.append(f"This process holds {held // MIB} MiB.")
+    return Problem("out-of-memory", summary, (*figures, remedy, message), transient=True)
 
 
 def retry_during_capture(function: Callable[..., T], *arguments: object) -> T:
@@ -99,7 +138,7 @@ def retry_during_capture(function: Callable[..., T], *arguments: object) -> T:
     return function(*arguments)
 
 
-def message_of(error: Exception) -> str:
+def message_of(error: BaseException) -> str:
     """Return an exception's text, which for a MemoryError may say nothing without its name."""
     return f"MemoryError {error}".rstrip() if isinstance(error, MemoryError) else str(error)
 

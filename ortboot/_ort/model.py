@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 from ortboot._errors import Failure, Problem, Run, raised_in
 from ortboot._system import limits
 from ortboot._system.host import absolute_path
-
-if TYPE_CHECKING:
-    from ortboot._ort.protocols import Session
 
 LFS_POINTER = b"version https://git-lfs"
 # A file starts with one of these if its download has gone wrong, or if it has another format.
@@ -80,12 +76,6 @@ def to_path_or_bytes(model: object) -> str | bytes:
         hint = "One over 2 GB has to be saved with external data and passed as a path."
         problem = Problem("bad-model", "The model cannot be serialised.", (str(cause), hint))
         raise Failure(problem) from cause
-
-
-def source_of(session: Session) -> str | bytes:
-    """Return the path or the bytes from which a session is made."""
-    path = session._model_path
-    return os.fsdecode(path) if path is not None else session._model_bytes or b""
 
 
 def describe(model: str | bytes) -> str:

@@ -7,73 +7,135 @@ them. Loading the same model as ONNX shows both.
 
 from __future__ import annotations
 
+import os
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Iterator, NamedTuple
 
-from ortboot._data.providers import COPY_TO_CPU, COPY_TO_GPU, CPU, CUDA, TENSORRT
-from ortboot._errors import Failure, log
-from ortboot._ort import construct, failures, out_of_memory
-from ortboot._session import slow_model
+from ortboot._data.providers import COPY_TO_CPU, COPY_TO_GPU, CPU, CUDA
+from ortboot._errors import Problem, log, require
+from ortboot._ort import construct, failures, placement, private, runtime
+from ortboot._ort.model import describe
+from ortboot._system import child
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import Ort, Session
+    from ortboot._ort.placement import PlacedNodes
+    from ortboot._ort.private import Unfinished
+    from ortboot._ort.protocols import Providers, Session, SessionOptions
     from ortboot._ort.request import SessionRequest
 
 # The other options of CUDA have no say in where a node runs, and some must not be used twice.
-OPTIONS_OF_A_TRIAL = ("device_id", "enable_cudnn")
+TRIED_OPTIONS = ("device_id", "enable_cudnn")
+FORMAT_ENTRIES = ("session.load_model_format", "session.save_model_format")
+OPEN_FILES = "/proc/self/fd"
 
 
 class Trial(NamedTuple):
     """What an .ort model has shown as ONNX.
 
     Attributes:
-        placed: The provider and the operator of each node, if ONNX Runtime records them.
+        nodes: Its nodes, if ONNX Runtime records them.
         replacement: The model as ONNX if it cannot run without copies, and otherwise None.
     """
 
-    placed: list[tuple[str, str]]
+    nodes: PlacedNodes
     replacement: bytes | None = None
 
 
-def try_as_onnx(ort: Ort, request: SessionRequest) -> Trial:
+def load(
+    request: SessionRequest, kind: type[Session] | Unfinished | None
+) -> tuple[Session, PlacedNodes]:
+    """Create a session from whichever form of a model can run, and return it with its nodes."""
+    trial, options = try_as_onnx(request), placement.enable_record(request.sess_options)
+    if not trial.replacement:
+        return construct.session(request.model, options, request.providers, kind), trial.nodes
+    log("the .ort model is loaded as ONNX, as it lacks copies between the CPU and the GPU")
+    with _format_unnamed(options):
+        session = construct.session(trial.replacement, options, request.providers, kind)
+    private.set_model(session, request.model)
+    return session, trial.nodes
+
+
+def try_as_onnx(request: SessionRequest) -> Trial:
     """Convert a request's model and load the result, which takes two short-lived sessions.
 
-    Call this from a constructor, so that `patch` leaves those sessions alone. The log would tell
-    where the nodes are too, but reading it takes stderr away from the program.
+    TensorRT is left out, as it would build its engines again. It only takes nodes off the CPU.
+    Call this alone in the gate, because other threads may be using the same options.
+
+    Raises:
+        Failure: The model loads, but nothing shows that it would survive a run.
     """
-    if TENSORRT in request.providers:  # It would build its engines again.
-        return Trial([])
-    try:
-        with TemporaryDirectory(prefix="ortboot-") as folder:
-            converted, as_loaded = Path(folder, "converted.onnx"), Path(folder, "loaded.onnx")
-            _load_and_save(ort, request, converted)
-            session = _load_and_save(ort, request._replace(model=str(converted)), as_loaded)
-            onnx = converted.read_bytes()
-            needs_copies = _count_copies(as_loaded.read_bytes()) > _count_copies(onnx)
-            placed = list(slow_model.placed_operators(session))
-            return Trial(placed, onnx if needs_copies else None)
-    except Exception as error:
-        if out_of_memory.is_shown_by(error):  # The caller frees memory, and has this tried again.
-            raise
-        # The caller's session may well work, so a full disk or a custom operator must not spoil it.
-        if not isinstance(error, (OSError, Failure)) and not failures.is_from_ort(error):
-            raise
-        log(f"the .ort model cannot be tried as ONNX: {error}")
-        return Trial([])
+    # The caller's options are borrowed only if need be, for their custom operators or providers.
+    candidates, providers = [request.sess_options], {}
+    if CUDA in request.providers:
+        cuda = {key: each for key, each in request.providers[CUDA].items() if key in TRIED_OPTIONS}
+        providers = {CUDA: cuda, CPU: {}}
+        candidates.insert(0, construct.plain_options(like=request.sess_options))
+    for options in filter(None, candidates):
+        try:
+            return _try_with(options, request.model, providers)
+        except Exception as error:
+            is_passing = failures.is_out_of_memory(error) or failures.is_capture_conflict(error)
+            if is_passing or not (isinstance(error, OSError) or failures.is_from_ort(error)):
+                raise
+            reason = str(error)
+
+    construct.session(request.model, request.sess_options, providers)  # A bad model raises here.
+    summary = f"{describe(request.model)} is in ORT format, and cannot be checked for the GPU."
+    why = "Such a model kills the process if it has nodes on both devices. Use the .onnx file."
+    require([Problem("session-failed", summary, (why, reason), predicted=True)])
+    return Trial([])
 
 
-def _load_and_save(ort: Ort, request: SessionRequest, path: Path) -> Session:
-    """Load a model quietly and with no optimisation, and have its graph saved as ONNX."""
-    options = construct.plain_options(ort, request.sess_options)
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = construct.LOG_ONLY_FATAL
-    options.optimized_model_filepath = str(path)
-    cuda = {
-        name: value for name, value in request.providers[CUDA].items() if name in OPTIONS_OF_A_TRIAL
+@contextmanager
+def _format_unnamed(options: SessionOptions | None) -> Iterator[None]:
+    """Have ONNX Runtime recognise formats by itself during a block, whatever the options name."""
+    with ExitStack() as restore:
+        for key in FORMAT_ENTRIES:
+            if options and (named := construct.config_entry(options, key)):
+                restore.callback(options.add_session_config_entry, key, named)
+                options.add_session_config_entry(key, "")  # An entry cannot be removed.
+        yield
+
+
+def _try_with(options: SessionOptions, model: str | bytes, providers: Providers) -> Trial:
+    placement.enable_record(options)
+    with _scratch_path() as path, _saving_quietly(options, path):
+        # ONNX Runtime tells the format of bytes by their header, and that of a file by its name.
+        content = model if isinstance(model, bytes) else Path(model).read_bytes()
+        construct.session(content, options, providers)
+        onnx = path.read_bytes()
+        nodes = placement.recorded_nodes(construct.session(onnx, options, providers))
+        needs_copies = _count_copies(path.read_bytes()) > _count_copies(onnx)
+    return Trial(nodes, onnx if needs_copies else None)
+
+
+@contextmanager
+def _saving_quietly(options: SessionOptions, path: Path) -> Iterator[None]:
+    """Have sessions with these options optimise nothing, and save their graph as ONNX."""
+    attributes = {
+        "graph_optimization_level": runtime.imported().GraphOptimizationLevel.ORT_DISABLE_ALL,
+        "log_severity_level": construct.LOG_ONLY_FATAL,
+        "enable_profiling": False,
+        "optimized_model_filepath": str(path),
     }
-    providers = {CUDA: cuda, CPU: {}}
-    return construct.session(ort, request.model, slow_model.enable_record(ort, options), providers)
+    with _format_unnamed(options), ExitStack() as restore:
+        for name, value in attributes.items():
+            restore.callback(setattr, options, name, getattr(options, name))
+            setattr(options, name, value)
+        yield
+
+
+@contextmanager
+def _scratch_path() -> Iterator[Path]:
+    """Yield the path of a file to write. On Linux it is in memory, as no folder may be writable."""
+    if os.path.isdir(OPEN_FILES):
+        with child.scratch_file() as file:
+            yield Path(OPEN_FILES, str(file.fileno()))
+    else:
+        with TemporaryDirectory(prefix="ortboot-") as folder:
+            yield Path(folder, "model.onnx")
 
 
 def _count_copies(onnx: bytes) -> int:

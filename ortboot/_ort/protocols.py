@@ -34,23 +34,27 @@ class RunOptions(Protocol):
 
 
 class Binding(Protocol):
-    """The class onnxruntime.IOBinding."""
+    """The native object of an onnxruntime.IOBinding."""
 
-    def bind_cpu_input(self, name: str, array: Any) -> None: ...
-    def bind_input(self, name: str, *place: object) -> None: ...
+    def bind_input(self, name: str, *array_or_place: object) -> None: ...
     def bind_output(self, name: str, *place: object) -> None: ...
     def get_outputs(self) -> Sequence[Any]: ...
     def synchronize_outputs(self) -> None: ...
 
 
-class Session(Protocol):
-    """The class onnxruntime.InferenceSession, with the private parts that ortboot relies on."""
+class Native(Protocol):
+    """The native object of an onnxruntime.InferenceSession."""
 
-    _create_inference_session: Callable[..., object]
+    def run(self, names: Sequence[str], feed: Mapping[str, Any], options: RunOptions) -> Any: ...
+    def run_with_iobinding(self, binding: Binding, options: RunOptions | None) -> None: ...
+
+
+class Session(Protocol):
+    """The class onnxruntime.InferenceSession. Only `private` may use its private parts."""
+
     _model_bytes: bytes | None
     _model_path: str | None
-    _provider_options: dict[str, dict[str, str]]
-    _sess: Any
+    _sess: Native
     _sess_options: SessionOptions | None
     _sess_options_initial: SessionOptions | None
 
@@ -63,23 +67,10 @@ class Session(Protocol):
     def get_outputs(self) -> Sequence[Any]: ...
     def get_overridable_initializers(self) -> Sequence[Any]: ...
     def get_provider_graph_assignment_info(self) -> Sequence[Any]: ...
-    def get_provider_options(self) -> Providers: ...
+    def get_provider_options(self) -> dict[str, dict[str, str]]: ...
     def get_providers(self) -> Sequence[str]: ...
     def get_session_options(self) -> SessionOptions: ...
-    def io_binding(self) -> Binding: ...
-    def run(
-        self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None = ...
-    ) -> Sequence[Any]: ...
-    def run_with_iobinding(self, binding: Binding, options: RunOptions | None = ...) -> None: ...
-
-
-class Runner(Protocol):
-    """What runs one session of ortboot's, as far as other sessions need to know."""
-
-    device_id: int
-    keeps_memory: bool
-
-    def release_memory(self) -> None: ...
+    def run(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> Sequence[Any]: ...
 
 
 class Ort(Protocol):
@@ -89,6 +80,7 @@ class Ort(Protocol):
     capi: Any
     GraphOptimizationLevel: Any
     InferenceSession: type[Session]
+    IOBinding: Any
     RunOptions: Callable[[], RunOptions]
     SessionOptions: Callable[[], SessionOptions]
 

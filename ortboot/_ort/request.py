@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Iterable, List, Mapping, NamedTuple, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Iterable, List, Mapping, NamedTuple, Sequence, Tuple, TypeVar
 
 from ortboot._data.providers import (
     CONV_SEARCH_OPTION,
@@ -17,11 +17,17 @@ from ortboot._data.providers import (
 from ortboot._errors import bad_option
 from ortboot._gpu.devices import CPU_DEVICE, DeviceChoice
 from ortboot._libraries.plan import LibraryRequest, absolute_folders
-from ortboot._ort import construct, options
+from ortboot._ort import options, settings
+from ortboot._ort.construct import DISABLE_CPU_FALLBACK, config_entry
+from ortboot._ort.model import to_path_or_bytes
 from ortboot._ort.settings import NO_SETTINGS, Settings
 
 if TYPE_CHECKING:
+    from ortboot._ort.private import Unfinished
     from ortboot._ort.protocols import Providers, SessionOptions
+    from ortboot._types import Fallback, Paths
+
+T = TypeVar("T")
 
 SUFFIX = "ExecutionProvider"
 FULL_NAMES = {
@@ -40,18 +46,40 @@ Items = List[Tuple[object, object]]
 
 
 class SessionRequest(NamedTuple):
-    """All that is needed to open a session, with every argument checked."""
+    """All that is needed to open a session, with every argument checked.
 
-    device: DeviceChoice
+    Attributes:
+        providers: The providers in order of precedence, spelt for the installed ONNX Runtime. The
+            session is for the GPU if CUDA is among them. With none, it has those of `sess_options`.
+        asked: The providers as the caller listed them.
+        streams: The stream objects among the options, which must live as long as the session.
+        needs_tensorrt: Whether a TensorRT that fails is an error. Otherwise it is left out.
+        unfinished: The session that other code is constructing, if this request is made for one.
+    """
+
+    device: DeviceChoice | None
     libraries: LibraryRequest
-    # The providers are in order of precedence, and spelt for the installed ONNX Runtime.
     providers: Providers = {}  # noqa: RUF012
-    # These are the stream objects among the options, which must live as long as the session.
+    asked: tuple[str, ...] = ()
     streams: tuple[object, ...] = ()
     model: str | bytes = b""
     sess_options: SessionOptions | None = None
-    validate: bool = True
+    fallback: Fallback | None = None
+    validate: object = True
     keep_memory: bool = False
+    needs_tensorrt: bool = True
+    unfinished: Unfinished | None = None
+
+    @property
+    def gpu(self) -> int:
+        """The number of the GPU, once `on_gpu` has set it."""
+        assert isinstance(self.device, int)
+        return self.device
+
+    @property
+    def may_use_gpu(self) -> bool:
+        """Whether the providers have CUDA, or are those of `sess_options`, which cannot be read."""
+        return CUDA in self.providers or not self.providers
 
     def on_gpu(self, device_id: int) -> SessionRequest:
         """Return the request with the number that its device has turned out to stand for."""
@@ -61,19 +89,10 @@ class SessionRequest(NamedTuple):
         }
         return self._replace(device=device_id, providers=providers)
 
-    def on_cpu(self) -> SessionRequest:
-        """Return the request for the same model on the CPU."""
-        return self._replace(providers={CPU: {}})
-
     def without_cuda(self) -> SessionRequest:
         """Return the request for its other providers, which are usually just the CPU."""
         others = {name: values for name, values in self.providers.items() if name not in OPTIONS}
         return self._replace(providers=others or {CPU: {}})
-
-    def with_search_paths(self, search_paths: Any) -> SessionRequest:
-        """Return the request with folders to search first, which this checks."""
-        folders = (*absolute_folders(search_paths), *self.libraries.search_paths)
-        return self._replace(libraries=self.libraries._replace(search_paths=folders))
 
     def without_tensorrt(self) -> SessionRequest:
         """Return the request for CUDA alone."""
@@ -82,11 +101,28 @@ class SessionRequest(NamedTuple):
 
     def without_addresses(self) -> SessionRequest:
         """Return the request for another process, where our streams would be wild pointers."""
-        providers = {
-            name: {key: value for key, value in values.items() if key not in ADDRESS_OPTIONS}
-            for name, values in self.providers.items()
-        }
+        providers = {name: without_addresses(values) for name, values in self.providers.items()}
         return self._replace(providers=providers, streams=())
+
+    def with_cuda_options(self, options: Mapping[str, str]) -> SessionRequest:
+        """Return the request with some options of CUDA's replaced."""
+        cuda = {**self.providers[CUDA], **options}
+        return self._replace(providers={**self.providers, CUDA: cuda})
+
+    def for_ort(self, release: tuple[int, ...]) -> SessionRequest:
+        """Return a request for the GPU as ONNX Runtime is to get it, with ortboot's defaults."""
+        cuda = dict(self.providers[CUDA])
+        # ONNX Runtime's default, the exhaustive search, is slow and can kill a threaded process.
+        if (release or NEWEST_KNOWN_RELEASE) >= (1, OPTIONS[CUDA][CONV_SEARCH_OPTION].since):
+            cuda.setdefault(CONV_SEARCH_OPTION, "HEURISTIC")
+        if self.has_graphs_of_ours(release):
+            cuda[GRAPH_OPTION] = "0"
+        providers = {**self.providers, CUDA: cuda}
+        # ONNX Runtime adds the CPU anyway, but then it warns even of the shape arithmetic that it
+        # puts there itself.
+        if config_entry(self.sess_options, DISABLE_CPU_FALLBACK) != "1":
+            providers.setdefault(CPU, {})
+        return self._replace(providers=providers)
 
     def has_graphs_of_ours(self, release: tuple[int, ...]) -> bool:
         """Return whether the request asks for CUDA graphs, and ortboot can capture them.
@@ -97,25 +133,6 @@ class SessionRequest(NamedTuple):
         takes_stream = release >= (1, OPTIONS[CUDA][STREAM_OPTION].since)
         has_own_allocator = values.get("gpu_external_alloc", "0") != "0"
         return values.get(GRAPH_OPTION) == "1" and takes_stream and not has_own_allocator
-
-    def with_stream_for_graphs(self, stream: int) -> SessionRequest:
-        """Return the request with a stream of ortboot's in place of ONNX Runtime's graphs."""
-        ours = {GRAPH_OPTION: "0", STREAM_OPTION: str(stream)}
-        return self._replace(providers={**self.providers, CUDA: {**self.providers[CUDA], **ours}})
-
-    def with_defaults(self, release: tuple[int, ...]) -> SessionRequest:
-        """Return the request with ortboot's defaults wherever the caller has not chosen."""
-        if CUDA not in self.providers:
-            return self
-        providers = dict(self.providers)
-        # ONNX Runtime's default, the exhaustive search, is slow and can kill a threaded process.
-        if (release or NEWEST_KNOWN_RELEASE) >= (1, OPTIONS[CUDA][CONV_SEARCH_OPTION].since):
-            providers[CUDA] = {CONV_SEARCH_OPTION: "HEURISTIC", **providers[CUDA]}
-        # ONNX Runtime adds the CPU anyway, but then it warns even of the shape arithmetic that it
-        # puts there itself.
-        if construct.config_entry(self.sess_options, construct.DISABLE_CPU_FALLBACK) != "1":
-            providers.setdefault(CPU, {})
-        return self._replace(providers=providers)
 
 
 class GivenOptions(NamedTuple):
@@ -168,45 +185,90 @@ def collect(providers: object, provider_options: object) -> GivenOptions:
 
 
 def build(
-    given: GivenOptions,
-    device_id: object,
-    tensorrt: bool,
-    release: tuple[int, ...],
+    device_id: object = None,
     *,
+    release: tuple[int, ...],
+    model: object = b"",
+    providers: object = None,
+    provider_options: object = None,
+    sess_options: SessionOptions | None = None,
+    fallback: Fallback | None = None,
+    validate: object = True,
+    tensorrt: bool = False,
+    search_paths: Paths = (),
+    keep_memory: bool = False,
     defaults: Settings = NO_SETTINGS,
-    use_cuda: bool = True,
 ) -> SessionRequest:
-    """Check the options and the device, and return a request that has no model yet.
+    """Check the arguments that `create_session` takes, and fill them in from `defaults`.
 
-    It has no CUDA if the device is the CPU, or if `use_cuda` is False. CUDA's options are checked
-    even then, so that a mistake shows on every machine.
+    The request has no CUDA if the device is the CPU, or if a fallback makes the GPU not worth
+    trying. CUDA's options are checked even then, so that a mistake shows on every machine.
     """
+    settings.check_fallback(fallback)
+    if validate not in (True, False, "isolated"):
+        raise bad_option(f"validate must be True, False or 'isolated', not {validate!r}.")
+    if sess_options is not None and not hasattr(sess_options, "graph_optimization_level"):
+        raise bad_option(f"sess_options must be onnxruntime.SessionOptions, not {sess_options!r}.")
+    # As in ONNX Runtime, providers that are named count for more than those of the options.
+    names_providers = providers is not None or provider_options or tensorrt
+    keeps_providers = has_own_providers(sess_options) and not names_providers
+    if keeps_providers:
+        defaults = NO_SETTINGS
+
+    given = collect(providers, provider_options)
     names = list(given.providers)
     gpu_names = [TENSORRT, CUDA] if tensorrt or TENSORRT in names else [CUDA]
     items = given.by_provider(tensorrt=TENSORRT in gpu_names)
     for name in (*gpu_names, *names):
         items[name] = _with_defaults(items.get(name, []), defaults.options.get(name, {}))
     checked = {name: options.normalise(name, items[name], release) for name in gpu_names}
-    device = _one_device(device_id, checked.values(), default=defaults.device or 0)
+    device = _one_device(device_id, checked.values(), default=defaults.device)
+    folders = (*absolute_folders(search_paths), *defaults.search_paths)
+    request = SessionRequest(
+        device,
+        LibraryRequest(folders),
+        providers={name: {str(key): str(value) for key, value in items[name]} for name in names},
+        asked=(CPU,) if device == CPU_DEVICE else tuple(names),
+        model=to_path_or_bytes(model),
+        sess_options=sess_options,
+        fallback=fallback,
+        validate=validate,
+        keep_memory=bool(keep_memory) or defaults.keep_memory,
+    )
 
-    providers = {name: {str(key): str(value) for key, value in items[name]} for name in names}
-    may_lack_cuda = given.lacks_cuda and (device == CPU_DEVICE or not use_cuda)
+    may_lack_cuda = given.lacks_cuda and (device == CPU_DEVICE or fallback is not None)
     first_gpu = 0 if may_lack_cuda else _index_of_first_gpu_provider(names)
     if device == CPU_DEVICE:
-        return SessionRequest(device, LibraryRequest()).on_cpu()
-    if not use_cuda:
-        return SessionRequest(device, LibraryRequest(), providers).without_cuda()
+        return request._replace(providers={CPU: {}})
+    if keeps_providers:
+        return request._replace(providers={})
+    if may_lack_cuda or settings.skips_gpu(fallback):
+        return request.without_cuda()
 
+    spelt = dict(request.providers)
     for name, values in checked.items():
-        providers[name] = options.for_release(name, {"device_id": str(device), **values}, release)
-    order = [*names[:first_gpu], *gpu_names, *names[first_gpu:]]
-    providers = {name: providers[name] for name in order}
-
+        spelt[name] = options.for_release(name, {"device_id": str(device or 0), **values}, release)
     gpu_items = [item for name in gpu_names for item in items[name]]
-    streams = [value for key, value in gpu_items if options.current_name(key) == STREAM_OPTION]
-    uses_cudnn = providers[CUDA].get("enable_cudnn") != "0"
-    libraries = LibraryRequest(cudnn=uses_cudnn, tensorrt=TENSORRT in providers)
-    return SessionRequest(device, libraries, providers, tuple(streams))
+    uses_cudnn = spelt[CUDA].get("enable_cudnn") != "0"
+    return request._replace(
+        device=device or 0,
+        libraries=LibraryRequest(folders, cudnn=uses_cudnn, tensorrt=TENSORRT in gpu_names),
+        providers={name: spelt[name] for name in [*names[:first_gpu], *gpu_names, *names]},
+        streams=tuple(
+            each for key, each in gpu_items if options.current_name(key) == STREAM_OPTION
+        ),
+    )
+
+
+def has_own_providers(sess_options: SessionOptions | None) -> bool:
+    """Return whether the caller has added providers to its SessionOptions, as plugins ask it to."""
+    has_providers = getattr(sess_options, "has_providers", None)
+    return bool(has_providers and has_providers())
+
+
+def without_addresses(values: Mapping[str, T]) -> dict[str, T]:
+    """Return a provider's options without the streams and allocators of this process."""
+    return {name: value for name, value in values.items() if name not in ADDRESS_OPTIONS}
 
 
 def devices_in(items: Mapping[str, Items]) -> list[object]:
@@ -269,8 +331,8 @@ def _with_defaults(items: Items, defaults: Mapping[str, object]) -> Items:
 
 
 def _one_device(
-    argument: object, provider_options: Iterable[dict[str, str]], default: DeviceChoice
-) -> DeviceChoice:
+    argument: object, provider_options: Iterable[dict[str, str]], default: DeviceChoice | None
+) -> DeviceChoice | None:
     """Return the device that the argument and the options name, and raise if they disagree."""
     given = [values["device_id"] for values in provider_options if "device_id" in values]
     if argument is not None:

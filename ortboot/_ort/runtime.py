@@ -1,16 +1,20 @@
-"""Importing ONNX Runtime, and checking that it offers CUDA."""
+"""Importing ONNX Runtime, and checking that it offers CUDA.
+
+CUDA is built in, or else it is a plugin, which is registered and then lists its own devices:
+https://onnxruntime.ai/docs/execution-providers/plugin-ep-libraries/usage.html
+"""
 
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Iterable, cast
 
-from ortboot._data.providers import CUDA
-from ortboot._errors import ORT_CODES, Failure, Problem, log
+from ortboot._data.providers import CUDA, PLUGIN_OPTIONS, is_plugin_only_option
+from ortboot._data.releases import FIRST_FOR_THE_CUDA_PLUGIN
+from ortboot._errors import ORT_CODES, Failure, Problem, log, warn
 from ortboot._libraries.plan import Resolution
-from ortboot._ort import plugin
 from ortboot._system import limits, loader, modules
-from ortboot._system.ort_install import OrtInstall
+from ortboot._system.ort_install import OrtInstall, release_of
 from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
@@ -30,6 +34,11 @@ def imported() -> Ort:
     return cast("Ort", sys.modules["onnxruntime"])
 
 
+def release() -> tuple[int, ...]:
+    """Return the major and the minor of the imported ONNX Runtime."""
+    return release_of(imported().__version__)
+
+
 def import_numpy() -> None:
     """Import NumPy. If that fails, so will ONNX Runtime's import, which reports the error."""
     if is_imported():
@@ -41,13 +50,13 @@ def import_numpy() -> None:
             log(f"NumPy cannot be imported: {error}")
 
 
-def import_ort(loaded: Resolution) -> Ort:
+def import_ort(loaded: Resolution) -> None:
     """Import ONNX Runtime, even if the GPU is of no use. Raise if it cannot run at all."""
     for problem in loaded.problems:
         if problem.code in CANNOT_RUN_AT_ALL or "numpy" in problem.culprits:
             raise Failure(problem)
     if is_imported():  # An import statement would wait for a hook that is still in that import.
-        return imported()
+        return
 
     # ONNX Runtime enters NumPy by a submodule, which breaks it if another thread is importing it.
     import_numpy()
@@ -61,18 +70,17 @@ def import_ort(loaded: Resolution) -> Ort:
     if not is_whole:
         summary = f"The onnxruntime in {loaded.ort.folder} has no InferenceSession."
         raise Failure(_known_cause(loaded) or Problem("ort-conflict", summary))
-    return cast("Ort", onnxruntime)
 
 
-def require_cuda(ort: Ort, install: OrtInstall, device_id: int) -> None:
+def require_cuda(install: OrtInstall, device_id: int) -> None:
     """Check that the imported module has the CUDA provider that its files showed."""
-    offered = ort.get_available_providers()
+    offered = imported().get_available_providers()
     if install.uses_plugin:
-        plugin.register(ort, install.provider)
-        plugin.require_device(ort, device_id)
-    elif CUDA not in offered and plugin.is_bundled(ort):
+        _register_plugin(install.provider)
+        _require_plugin_device(device_id)
+    elif CUDA not in offered and _has_bundled_plugin():
         # ONNX Runtime tried this on import, which was before the libraries had been loaded.
-        plugin.register(ort, install.provider)
+        _register_plugin(install.provider)
     elif CUDA not in offered:
         summary = f"{install} does not offer CUDA; a build without it has overwritten this one."
         raise Failure(Problem("ort-conflict", summary, (f"It offers {', '.join(offered)}.",)))
@@ -111,3 +119,57 @@ def _import_problem(loaded: Resolution, error: Exception) -> Problem:
     if any(phrase in message for phrase in NUMPY_PHRASES):
         problem = problem._replace(culprits=("numpy",))
     return problem.with_evidence(message)
+
+
+def _has_bundled_plugin() -> bool:
+    """Return whether this is a GPU build whose own CUDA provider is a plugin."""
+    ort = imported()
+    return hasattr(ort, "get_build_info") and "cuda-plugin-ep=" in ort.get_build_info()
+
+
+def uses_plugin() -> bool:
+    """Return whether a session that asks for CUDA will get a plugin."""
+    # An older GPU build takes the name of CUDA for its own provider.
+    return _has_bundled_plugin() or (
+        release() >= FIRST_FOR_THE_CUDA_PLUGIN and bool(_plugin_gpus())
+    )
+
+
+def _register_plugin(path: str) -> None:
+    """Register the plugin, unless that has been done. It starts the driver to list the GPUs."""
+    if _plugin_gpus():
+        return
+    with defer_signals():
+        try:
+            imported().register_execution_provider_library(CUDA, path)
+        except Exception as error:
+            if "already registered" not in str(error).lower():
+                summary = "ONNX Runtime's CUDA plugin cannot be registered."
+                problem = Problem("cpu-fallback", summary, (str(error),))
+                raise Failure(problem) from error
+
+
+def _require_plugin_device(device_id: int) -> None:
+    """Raise a Failure unless the registered plugin offers that GPU."""
+    offered = _plugin_gpus()
+    if str(device_id) not in offered:
+        summary = f"The driver has GPU {device_id}, but the CUDA plugin does not offer it."
+        evidence = f"It offers {', '.join(f'GPU {number}' for number in offered) or 'none'}."
+        raise Failure(Problem("cpu-fallback", summary, (evidence,)))
+
+
+def warn_of_unread_options(names: Iterable[str]) -> None:
+    """Warn of options that the plugin may ignore. It echoes them all, so none can be read back."""
+    unread = [name for name in names if name not in PLUGIN_OPTIONS]
+    listed = ", ".join(name for name in unread if not is_plugin_only_option(name))
+    if listed:
+        message = f"The CUDA plugin is not known to read {listed}, and may ignore that."
+        warn(RuntimeWarning(f"{message} onnxruntime-gpu's own provider confirms its options."))
+
+
+def _plugin_gpus() -> list[str]:
+    """Return CUDA's number for each GPU that a registered plugin offers."""
+    ort = imported()
+    listed = ort.get_ep_devices() if hasattr(ort, "get_ep_devices") else ()
+    numbers = (each.ep_options.get("device_id", "0") for each in listed if each.ep_name == CUDA)
+    return list(dict.fromkeys(numbers))

@@ -1,15 +1,22 @@
-"""What `patch` or `ortboot run` has set for all the sessions of this process."""
+"""What `patch` or `ortboot run` has set for all the sessions of this process, and the fallbacks."""
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, Callable, Mapping, NamedTuple, Sequence
 
 from ortboot._data.providers import CUDA
+from ortboot._errors import bad_option, log
+from ortboot._gpu import query
+from ortboot._gpu.devices import CPU_DEVICE
 from ortboot._libraries.plan import LibraryRequest
 
 if TYPE_CHECKING:
     from ortboot._gpu.devices import DeviceChoice
+    from ortboot._ort.protocols import Native
     from ortboot._types import Fallback
+
+FALLBACKS = ("cpu", "auto")
 
 
 class Settings(NamedTuple):
@@ -33,6 +40,11 @@ class Settings(NamedTuple):
         uses_cudnn = self.options.get(CUDA, {}).get("enable_cudnn") != "0"
         return LibraryRequest(tuple(self.search_paths), cudnn=uses_cudnn)
 
+    @property
+    def rule_out_gpu(self) -> bool:
+        """Whether no session is going to need NVIDIA's libraries."""
+        return self.device == CPU_DEVICE or skips_gpu(self.fallback)
+
     def over(self, outer: Settings | None) -> Settings:
         """Return these settings, with the outer ones wherever these say nothing."""
         if outer is None:
@@ -54,11 +66,26 @@ class Settings(NamedTuple):
 
 NO_SETTINGS = Settings()
 
-# A forked child keeps both of these.
+# A forked child keeps all of these.
 current: Settings | None = None  # This is None in a process that is not patched.
 of_run: Settings | None = None  # These are the flags of the `ortboot run` that this is under.
+patched_sessions: set[weakref.ref[Native]] = set()  # These were created under a patch, and live.
 
 
 def in_force() -> Settings:
     """Return the current settings, which say nothing in a process that is not patched."""
     return current or NO_SETTINGS
+
+
+def check_fallback(fallback: object) -> None:
+    """Raise a Failure if the argument `fallback` has a wrong value."""
+    if fallback not in (None, *FALLBACKS):
+        raise bad_option(f"fallback must be None, 'cpu' or 'auto', not {fallback!r}.")
+
+
+def skips_gpu(fallback: Fallback | None) -> bool:
+    """Return whether to go straight to the CPU, so that no library is loaded in vain."""
+    if fallback != "auto" or not query.has_no_gpu():
+        return False
+    log("Doing without CUDA, because this machine has no NVIDIA GPU.")
+    return True

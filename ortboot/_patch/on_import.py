@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ortboot import _fallback
 from ortboot._advice.explain import ExplainFailures, errors_for
 from ortboot._errors import warn
 from ortboot._libraries import load
@@ -28,7 +27,7 @@ def preload() -> None:
     """Load whatever libraries the current settings call for, and report no problem yet."""
     chosen = settings.in_force()
     with ExplainFailures(chosen.libraries):
-        if _fallback.rules_out_gpu(chosen):
+        if chosen.rule_out_gpu:
             load.load_for_import(chosen.libraries)
         else:
             load.preload(chosen.libraries, despite_problems=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ortboot._errors import warn
 from ortboot._ort import settings
-from ortboot._ort.request import ADDRESS_OPTIONS
+from ortboot._ort.request import without_addresses
 from ortboot._ort.settings import Settings
 from ortboot._patch import on_import
 
@@ -30,10 +30,7 @@ class _Courier:
         if settings.current is None:
             return _Courier, ()
         # Streams and allocators would be wild pointers in another process.
-        options = {
-            provider: {name: value for name, value in values.items() if name not in ADDRESS_OPTIONS}
-            for provider, values in settings.current.options.items()
-        }
+        options = {name: without_addresses(each) for name, each in settings.current.options.items()}
         # This is pickled apart, so that a lambda cannot keep a worker from starting.
         try:
             override_cpu = pickle.dumps(settings.current.override_cpu)

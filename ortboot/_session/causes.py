@@ -13,14 +13,13 @@ from ortboot._data.providers import CPU, CUDA
 from ortboot._errors import Problem, SetVariable
 from ortboot._gpu import driver
 from ortboot._libraries import load
-from ortboot._ort import construct, failures, out_of_memory
+from ortboot._ort import construct, failures
 from ortboot._ort import model as models
 from ortboot._system import limits, loader
 
 if TYPE_CHECKING:
     from ortboot._gpu.target import Target
     from ortboot._libraries.plan import Resolution
-    from ortboot._ort.protocols import Ort
     from ortboot._ort.request import SessionRequest
 
 # https://docs.nvidia.com/cuda/cuda-programming-guide/05-appendices/environment-variables.html
@@ -30,21 +29,21 @@ KERNEL_LOAD_PHRASES = ("kernel image", "Ptx", "PTX", "CUBLAS failure", "CUDNN")
 CUDNN_NOT_OPENED = "dlopen failed for libcudnn"  # From 1.28, it opens cuDNN on first use.
 
 
-def of_failed_session(error: Exception, ort: Ort, request: SessionRequest) -> Problem:
+def of_failed_session(error: Exception, request: SessionRequest) -> Problem:
     """Return the problem behind an exception of ONNX Runtime's constructor.
 
     If neither its message nor the model's file tells, this loads the model on the CPU, and blames
     the model only if it fails there in the same way.
     """
     model, message = request.model, failures.message_of(error)
-    on_gpu = CUDA in request.providers or not request.providers
+    on_gpu = request.may_use_gpu
     words = _without_path(message, model)
     known = failures.recognise(words) if on_gpu else failures.recognise_on_cpu(words)
     problem = known.with_evidence(message) if known else models.file_problem(model)
     if problem:
         return problem
 
-    cpu_message = _error_on_cpu(ort, request)
+    cpu_message = _error_on_cpu(request)
     summary = "ONNX Runtime cannot create the session" + (" on the GPU" if on_gpu else "")
     how = "on the CPU" if request.sess_options is None else "on the CPU with default SessionOptions"
     if cpu_message is None:
@@ -64,11 +63,11 @@ def in_context(
 ) -> Problem:
     """Sharpen a problem with what the state of this process shows."""
     problem = load.replace_if_restart_needed(problem, resolution.request)
-    if out_of_memory.is_about_the_gpu(problem):
+    if failures.is_about_gpu_memory(problem):
         if target and target.gpu and driver.has_context(target.gpu.id):
             options = request.providers.get(CUDA, {})
             message = _ort_message(problem)
-            problem = out_of_memory.explain("model", message, target.gpu.id, options)
+            problem = failures.out_of_memory("model", message, target.gpu.id, options)
         return problem.with_evidence(*limits.describe_memory_limits())
     if problem.code in ("smoke-failed", "gpu-unsupported", "driver-too-old"):
         return _forced_ptx(problem) or _cudnn_loaded_too_late(problem, resolution) or problem
@@ -89,13 +88,13 @@ def _without_path(message: str, model: str | bytes) -> str:
     return message
 
 
-def _error_on_cpu(ort: Ort, request: SessionRequest) -> str | None:
+def _error_on_cpu(request: SessionRequest) -> str | None:
     """Load the model on the CPU, and return the message with which that fails, if it does."""
     # The caller's own options could have it write a profile or a model.
-    sess_options = construct.plain_options(ort, like=request.sess_options)
+    sess_options = construct.plain_options(like=request.sess_options)
     sess_options.log_severity_level = construct.LOG_ONLY_FATAL
     try:
-        construct.session(ort, request.model, sess_options, {CPU: {}})
+        construct.session(request.model, sess_options, {CPU: {}})
     except Exception as error:
         if not failures.is_from_ort(error):
             raise

@@ -64,10 +64,9 @@ def running(resolution: Resolution, device_id: int | None) -> Iterator[None]:
         raise
 
 
-def warm_up(device_id: int | None) -> None:
+def warm_up(request: LibraryRequest, device_id: int | None) -> None:
     """Begin the background work for a session that is to come, and do not wait for it."""
     timeout_seconds()  # A wrong value is reported now, and not by whoever waits for the work.
-    request = LibraryRequest()
     resolution = load.reserve(request)
     if not resolution.problems:
         _start(resolution, device_id, after_numpy=False)

@@ -13,7 +13,7 @@ from ortboot._gpu.devices import DeviceChoice
 from ortboot._libraries import load, restart
 from ortboot._libraries.plan import LibraryRequest
 from ortboot._ort.request import SessionRequest
-from ortboot._session import create, smoke, state
+from ortboot._session import checks, smoke, state
 from ortboot._system import child, loader, modules, ort_install
 from ortboot._system.threads import timeout_seconds
 
@@ -25,9 +25,9 @@ def validate(request: SessionRequest) -> None:
 
     Where no child can tell, this does nothing, and the usual checks decide.
     """
-    if devices.known_number(request.device) is None:
+    if devices.known_number(request.device or 0) is None:
         _require_sound_files(request.libraries)  # Their problems come before the driver's.
-    device_id = devices.number_of(request.device)
+    device_id = devices.number_of(request.device or 0)
     record = state.record_of(device_id)
     if not record.has_passed(with_cudnn=request.libraries.cudnn, in_this_process=False):
         _require_sound_files(request.libraries)
@@ -53,7 +53,7 @@ def require_available(device_id: int) -> None:
         _require_sound_files(libraries)
         try:
             if driver.is_in_use() or not _validate_in_child(libraries, device_id):
-                create.check_gpu(SessionRequest(device_id, libraries))
+                checks.check_gpu(SessionRequest(device_id, libraries))
         except Failure as failure:
             if not failure.problem.transient:
                 record.refusal = state.Refusal(failure.problem, packages)
@@ -133,22 +133,22 @@ def _validate_in_child(libraries: LibraryRequest, device_id: int) -> bool:
             raise
         log(EXCLUSIVE_GPU)
         return False
-    run = state.SmokeRun(libraries.cudnn, in_this_process=False)
-    state.record_of(device_id).smoke_runs.append(run)
+    state.record_of(device_id).passed_in_child.add(libraries.cudnn)
     return True
 
 
 def _check_driver(question: tuple[LibraryRequest, DeviceChoice | None]) -> None:
     libraries, device = question
-    create.check_driver(load.loaded_or_resolved(libraries), device)
+    checks.check_driver(load.loaded_or_resolved(libraries), device)
 
 
 def _validate_gpu(request: SessionRequest) -> None:
     try:
-        create.check_gpu(request)
+        checks.check_gpu(request)
     except Failure as failure:
         raise Failure(child.with_logged_reason(failure.problem), failure.target) from None
 
 
 def _validate_cpu(libraries: LibraryRequest) -> None:
-    smoke.validate_on_cpu(create.import_for_cpu(libraries))
+    checks.import_for_cpu(libraries)
+    smoke.validate_on_cpu()

@@ -9,16 +9,16 @@ from ortboot._data.providers import CONV_SEARCH_OPTION, CPU, CUDA
 from ortboot._data.releases import FIRST_TO_REFUSE_CPU_NODES
 from ortboot._errors import Failure, Problem, log
 from ortboot._gpu import driver
-from ortboot._ort import construct, failures
+from ortboot._ort import construct, failures, runtime
+from ortboot._ort import state as ort_state
 from ortboot._session import state
 from ortboot._system.host import read_text
-from ortboot._system.ort_install import release_of
 from ortboot._system.threads import Task
 
 if TYPE_CHECKING:
     from numpy import ndarray
 
-    from ortboot._ort.protocols import Ort, Providers, Session, SessionOptions
+    from ortboot._ort.protocols import Providers, Session, SessionOptions
     from ortboot._ort.request import SessionRequest
 
     Inputs = Mapping[str, ndarray]
@@ -43,34 +43,31 @@ TOLERANCE = 0.01  # This share of the largest value is enough for TF32 and for F
 FAILED = Problem("smoke-failed", "The smoke model failed.")
 
 
-def validate_once(ort: Ort, request: SessionRequest) -> None:
+def validate_once(request: SessionRequest) -> None:
     """Run the smoke model on a request's GPU, unless it has passed there in this process."""
-    device_id, with_cudnn = int(request.device), request.libraries.cudnn
+    device_id, with_cudnn = request.gpu, request.libraries.cudnn
     record = state.record_of(device_id)
     if record.has_passed(with_cudnn=with_cudnn, in_this_process=True):
         return
     # The exhaustive search captures a stream, which other threads can trip over.
     cudnn_option = {CONV_SEARCH_OPTION: "HEURISTIC"} if with_cudnn else {"enable_cudnn": "0"}
     providers = {CUDA: {"device_id": str(device_id), **cudnn_option}}
-    with state.gate.exclusive(), driver.keep_current_context():
+    with ort_state.gate.exclusive(), driver.keep_current_context():
         if not record.has_passed(with_cudnn=with_cudnn, in_this_process=True):  # In another thread.
-            _run_and_compare(ort, providers, request.sess_options, with_conv=with_cudnn)
-            record.smoke_runs.append(state.SmokeRun(with_cudnn, in_this_process=True))
+            _run_and_compare(providers, request.sess_options, with_conv=with_cudnn)
+            record.passed_here.add(with_cudnn)
 
 
-def validate_on_cpu(ort: Ort) -> None:
+def validate_on_cpu() -> None:
     """Run the smoke model on the CPU."""
-    with state.gate.shared():
-        _run_and_compare(ort, {CPU: {}}, like=None, with_conv=True)
+    _run_and_compare({CPU: {}}, like=None, with_conv=True)
 
 
-def _run_and_compare(
-    ort: Ort, providers: Providers, like: SessionOptions | None, *, with_conv: bool
-) -> None:
+def _run_and_compare(providers: Providers, like: SessionOptions | None, *, with_conv: bool) -> None:
     """Run the model, and raise a Failure unless it gives the result that NumPy does."""
     model, inputs = WITH_CONV if with_conv else WITHOUT_CONV, _inputs(with_conv)
     try:
-        result = failures.retry_during_capture(_infer, ort, model, like, providers, inputs)
+        result = _infer(model, like, providers, inputs)
     except Exception as error:
         if not failures.is_from_ort(error):
             raise
@@ -91,19 +88,19 @@ def _run_and_compare(
 
 
 def _infer(
-    ort: Ort, model: bytes, like: SessionOptions | None, providers: Providers, inputs: Inputs
+    model: bytes, like: SessionOptions | None, providers: Providers, inputs: Inputs
 ) -> ndarray:
     """Run the model in a new session. In a GPU session, no node may run on the CPU."""
-    sess_options = construct.plain_options(ort, like)
+    sess_options = construct.plain_options(like)
     if CUDA in providers:
-        if release_of(ort.__version__) < FIRST_TO_REFUSE_CPU_NODES:
-            return _infer_with_profile(ort, model, sess_options, providers, inputs)
+        if runtime.release() < FIRST_TO_REFUSE_CPU_NODES:
+            return _infer_with_profile(model, sess_options, providers, inputs)
         sess_options.add_session_config_entry(construct.DISABLE_CPU_FALLBACK, "1")
-    return _run(construct.session(ort, model, sess_options, providers), inputs)
+    return _run(construct.session(model, sess_options, providers), inputs)
 
 
 def _infer_with_profile(
-    ort: Ort, model: bytes, sess_options: SessionOptions, providers: Providers, inputs: Inputs
+    model: bytes, sess_options: SessionOptions, providers: Providers, inputs: Inputs
 ) -> ndarray:
     """Run the model on an old release, which tells where a node ran only in a profile's file."""
     from tempfile import TemporaryDirectory
@@ -114,12 +111,12 @@ def _infer_with_profile(
         log(f"not checking where the smoke model's nodes run, as that takes a file: {error}")
         scratch = None
     if scratch is None:
-        return _run(construct.session(ort, model, sess_options, providers), inputs)
+        return _run(construct.session(model, sess_options, providers), inputs)
 
     with scratch as folder:
         sess_options.enable_profiling = True
         sess_options.profile_file_prefix = os.path.join(folder, "smoke")
-        session = construct.session(ort, model, sess_options, providers)
+        session = construct.session(model, sess_options, providers)
         try:
             result = _run(session, inputs)
         finally:
@@ -132,7 +129,9 @@ def _infer_with_profile(
 
 def _run(session: Session, inputs: Inputs) -> ndarray:
     # A GPU that is stuck shows here first. Ctrl-C cannot end a native call, but it can end a wait.
-    return Task("smoke model", session.run, None, inputs).result()[0]
+    return failures.retry_during_capture(
+        lambda: Task("smoke model", session.run, None, inputs).result()
+    )[0]
 
 
 def _inputs(with_conv: bool) -> Inputs:

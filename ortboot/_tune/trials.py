@@ -14,10 +14,7 @@ from ortboot._api import create_session
 from ortboot._doctor.cpu_nodes import read_graph
 from ortboot._doctor.placement import Input, inputs_of
 from ortboot._errors import Failure, OrtbootError, Problem, bad_option
-from ortboot._libraries.plan import LibraryRequest
 from ortboot._ort import failures
-from ortboot._ort.request import SessionRequest
-from ortboot._session import create
 from ortboot._system import child
 from ortboot._tune.choice import Candidate, Timing
 from ortboot._tune.inputs import Feed, shapes_of, with_other_shapes, with_zeros
@@ -167,8 +164,8 @@ class _Runner:
 
 
 def _cpu_session(model: str) -> Session:
-    with ExplainFailures():
-        return create.open_on_cpu(SessionRequest(0, LibraryRequest(), model=model))
+    session: Session = create_session(model, "cpu")
+    return session
 
 
 def _is_all_nan(output: Any) -> bool:

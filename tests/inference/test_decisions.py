@@ -6,13 +6,13 @@ import random
 import numpy
 import pytest
 from onnx import TensorProto, helper
+from ortboot._ort.out_of_memory import Shortage, blame
 
 from ortboot._data.providers import ELEMENT_TYPES
 from ortboot._gpu.driver import Memory
 from ortboot._inference import graph_rules, shapes
 from ortboot._inference.graph_rules import GraphCache, ModelFacts
 from ortboot._inference.memory import ReleasePolicy
-from ortboot._ort.out_of_memory import Shortage, blame
 
 MIB, GIB = 2**20, 2**30
 

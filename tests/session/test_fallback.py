@@ -120,7 +120,7 @@ def test_auto_is_silent_on_a_mac(world):
 def test_auto_with_no_gpu_loads_no_library_and_plans_no_fix(world):
     def program(way):
         result = outcome(WAYS[way], "auto", fallback="auto")
-        slow = {"ortboot._advice", "ortboot._system.child"} & set(sys.modules)
+        slow = {"ortboot._advice.assessment", "ortboot._system.child"} & set(sys.modules)
         return result, nvidia_libraries(), list(slow)
 
     add_display_adapter(world.add_ort().add_wheels(), INTEL)

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any, Collection, NamedTuple, Sequence
 
 from ortboot._data.providers import CPU, CUDA, NO_ACCELERATOR, OPTIONS, TENSORRT
 from ortboot._errors import Failure, log
-from ortboot._ort import options, plugin
+from ortboot._ort import options, private, runtime, settings
 from ortboot._ort import request as requests
-from ortboot._ort.request import GivenOptions, Items, SessionRequest
+from ortboot._ort.request import Items, SessionRequest
+from ortboot._system.ort_install import installed_release
 
 if TYPE_CHECKING:
-    from ortboot._ort.protocols import SessionOptions
+    from ortboot._ort.protocols import Session, SessionOptions
     from ortboot._ort.settings import Settings
 
 
-class Call(NamedTuple):
+class TheirCall(NamedTuple):
     """A library's request for a session, as ONNX Runtime got it."""
 
     model: str | bytes
@@ -31,46 +32,58 @@ class Call(NamedTuple):
         return [requests.full_name(str(name)) for name in firsts]
 
 
-def is_for_the_gpu(call: Call, settings: Settings) -> bool:
-    """Return whether ortboot takes charge of a call. Any other is left exactly as it is."""
-    if not call.names:
-        return not plugin.has_own_providers(call.sess_options)
+def their_call(session: Session, providers: object, provider_options: object) -> TheirCall:
+    """Return what a session's constructor or its `set_providers` is asking for."""
+    private.require_attributes(session)
+    entries = [] if providers is None else requests.entries_of(providers)
+    model, sess_options = private.model_of(session), private.given_options(session)
+    return TheirCall(model, entries, provider_options, sess_options)
+
+
+def request_for(call: TheirCall, chosen: Settings) -> SessionRequest | None:
+    """Combine a call with the settings, which count for more. Return None to leave it alone."""
+    if not _is_for_the_gpu(call, chosen):
+        return None
+    ort, release = runtime.imported(), installed_release()
+    known_providers = {*ort.get_all_providers(), *ort.get_available_providers()}
+    given = requests.collect(call.providers or None, call.provider_options)
+    theirs = given.by_provider(tensorrt=TENSORRT in given.providers)
+    devices = requests.devices_in(theirs) if chosen.device is None else [chosen.device]
+
+    readable: dict[str, dict[object, object]] = {}
+    unreadable: dict[str, dict[str, str]] = {}
+    for name in _providers_to_ask_for(list(theirs), known_providers):
+        merged = [*chosen.options.get(name, {}).items(), *theirs.get(name, ())]
+        readable[name], unreadable[name] = _split_options(name, merged, release)
+
+    request = requests.build(
+        devices[0] if devices else None,
+        release=release,
+        providers=readable,
+        fallback=chosen.fallback,
+        search_paths=chosen.search_paths,
+        keep_memory=chosen.keep_memory,
+    )
+    providers = {
+        name: {**unreadable.get(name, {}), **values} for name, values in request.providers.items()
+    }
+    # Libraries often list TensorRT whether or not it is there.
+    return request._replace(
+        model=call.model, sess_options=call.sess_options, providers=providers, needs_tensorrt=False
+    )
+
+
+def _is_for_the_gpu(call: TheirCall, chosen: Settings) -> bool:
+    if not call.names:  # Only a patch changes what that means.
+        return settings.current is not None and not requests.has_own_providers(call.sess_options)
     before_the_cpu = _before_the_cpu(call.names)
     if any(name in OPTIONS for name in before_the_cpu):
         return True
     if any(name not in NO_ACCELERATOR for name in before_the_cpu):
         return False
-    if callable(settings.override_cpu):
-        return bool(settings.override_cpu(call.model if isinstance(call.model, str) else None))
-    return settings.override_cpu
-
-
-def request_for(
-    call: Call,
-    settings: Settings,
-    known_providers: Collection[str],
-    release: tuple[int, ...],
-    use_cuda: bool,
-) -> SessionRequest:
-    """Combine a library's providers and options with the settings, which count for more."""
-    given = requests.collect(call.providers or None, call.provider_options)
-    theirs = given.by_provider(tensorrt=TENSORRT in given.providers)
-    devices = requests.devices_in(theirs) if settings.device is None else [settings.device]
-
-    readable: dict[str, Items] = {}
-    unreadable: dict[str, dict[str, str]] = {}
-    for name in _providers_to_ask_for(list(theirs), known_providers):
-        merged = [*settings.options.get(name, {}).items(), *theirs.get(name, ())]
-        readable[name], unreadable[name] = _split_options(name, merged, release)
-
-    device = devices[0] if devices else None
-    request = requests.build(GivenOptions(readable, []), device, False, release, use_cuda=use_cuda)
-    providers = {
-        name: {**unreadable.get(name, {}), **values} for name, values in request.providers.items()
-    }
-    request = request._replace(providers=providers, keep_memory=settings.keep_memory)
-    request = request._replace(model=call.model, sess_options=call.sess_options)
-    return request.with_defaults(release).with_search_paths(settings.search_paths)
+    if callable(chosen.override_cpu):
+        return bool(chosen.override_cpu(call.model if isinstance(call.model, str) else None))
+    return chosen.override_cpu
 
 
 def _before_the_cpu(names: list[str]) -> list[str]:
@@ -91,7 +104,7 @@ def _providers_to_ask_for(names: list[str], known: Collection[str]) -> list[str]
 
 def _split_options(
     provider: str, items: Items, release: tuple[int, ...]
-) -> tuple[Items, dict[str, str]]:
+) -> tuple[dict[object, object], dict[str, str]]:
     """Separate the options that ortboot can read from those that ONNX Runtime has to judge.
 
     Of an option that is given twice, the first value counts.
@@ -100,14 +113,14 @@ def _split_options(
     for key, value in items:
         first.setdefault(options.current_name(key), (key, value))
     if provider not in OPTIONS:
-        return list(first.values()), {}
+        return dict(first.values()), {}
     first.pop("device_id", None)
 
-    readable, unreadable = [], {}
+    readable, unreadable = {}, {}
     for key, value in first.values():
         try:
             options.normalise(provider, [(key, value)], release)
-            readable.append((key, value))
+            readable[key] = value
         except Failure:
             unreadable[str(key)] = str(value)
     return readable, unreadable
