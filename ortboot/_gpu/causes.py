@@ -12,8 +12,6 @@ from ortboot._system import limits
 from ortboot._system.host import Host, absolute_path, path_entries
 
 CONTAINER_HINT = "Start the container with `--gpus all`, or ask Kubernetes for nvidia.com/gpu."
-# The driver opens about 35 files to start one GPU.
-DESCRIPTORS_TO_START = 64
 DOES_NOT_START = Problem(
     "driver-broken",
     "The NVIDIA driver does not start.",
@@ -62,27 +60,13 @@ def init_failed(host: Host, path: str, status: int, status_name: str) -> Problem
         return _with_status(_why_no_device(host), host, path, status, status_name)
     # cuInit takes none of the GPU's memory, but it reserves over 10 GiB of addresses.
     limit = limits.memory_limit_reached() if status == statuses.OUT_OF_MEMORY else None
-    return _with_status(
-        limit or _problem_for_status(host, path, status), host, path, status, status_name
-    )
+    problem = limit or _problem_for_status(host, path, status)
+    return _with_status(problem, host, path, status, status_name)
 
 
 def context_failed(host: Host, path: str, status: int, status_name: str) -> Problem:
     """Return the problem behind a failure to create a context. See `init_failed` for arguments."""
     return _with_status(_problem_for_status(host, path, status), host, path, status, status_name)
-
-
-def too_few_descriptors(status: int) -> Problem | None:
-    """Return a problem if a lack of file descriptors explains a vague status, or else None.
-
-    Call this before the other functions here, because they need descriptors to gather evidence.
-    """
-    if status not in (statuses.OPERATING_SYSTEM, statuses.UNKNOWN):
-        return None
-    free = limits.free_descriptors()
-    if free is None or free >= DESCRIPTORS_TO_START:
-        return None
-    return limits.out_of_descriptors().with_evidence(f"CUDA failure {status}, with {free} free.")
 
 
 def _with_status(problem: Problem, host: Host, path: str, status: int, status_name: str) -> Problem:

@@ -232,10 +232,8 @@ def _initialize() -> int:
     if status == NOT_INITIALIZED and state.loaded_by_process != os.getpid():
         raise Failure(statuses.FORKED)
     status = status or NO_DEVICE
-    raise Failure(
-        causes.too_few_descriptors(status)
-        or causes.init_failed(loader.this_host(), state.library_path, status, status_name(status))
-    )
+    name = status_name(status)
+    raise Failure(causes.init_failed(loader.this_host(), state.library_path, status, name))
 
 
 def _context_failure(device_id: int, status: int) -> Failure:
@@ -244,10 +242,7 @@ def _context_failure(device_id: int, status: int) -> Failure:
         address = _bus_address(device).decode(errors="replace")
         return Failure(causes.gpu_prohibited(device_id, address))
     name = status_name(status)
-    return Failure(
-        causes.too_few_descriptors(status)
-        or causes.context_failed(loader.this_host(), state.library_path, status, name)
-    )
+    return Failure(causes.context_failed(loader.this_host(), state.library_path, status, name))
 
 
 def _attribute(attribute: int, device: c_int) -> int:

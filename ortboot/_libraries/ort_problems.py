@@ -29,8 +29,7 @@ def installation_problems(ort: OrtInstall, host: Host) -> list[Problem]:
     if ort.unreadable_file:
         return [limits.permission_denied(ort.unreadable_file)]
     if not ort.files:
-        unreadable = limits.unreadable_folder(ort.capi) if ort.folder else ""
-        return [limits.permission_denied(unreadable) if unreadable else _not_installed(ort, host)]
+        return [_not_installed(ort, host)]
     # If there is damage, further checks of the files that are left would only mislead.
     damage = _check_damage(ort, host)
     unfit = [_with_place_on_path(each, ort, host) for each in damage or _check_build(ort, host)]

@@ -9,8 +9,7 @@ from ortboot._data import libraries
 from ortboot._errors import ErrorCode, Problem
 from ortboot._libraries.candidates import Flaw
 from ortboot._libraries.plan import Need
-from ortboot._libraries.search import USER_SOURCES, Folder
-from ortboot._system import limits
+from ortboot._libraries.search import Folder
 from ortboot._system.host import list_folder
 from ortboot._system.ort_install import OrtInstall
 
@@ -22,8 +21,6 @@ SUMMARY_ENDINGS: Mapping[ErrorCode, str] = {
     "process-limit": "this process is kept from it",
 }
 DOCTOR_REFERRAL = "`ortboot doctor -v` lists every folder."
-NVIDIA_FOLDER_PREFIXES = ("nvidia", "cuda", "cudnn", "libcudnn", "tensorrt")
-LIBRARY_FOLDER_NAMES = ("lib", "lib64", "bin")
 # `major_of` returns these for libcudart.so and for the 32-bit cudart32_110.dll.
 FALSE_MAJORS = (0, 32)
 
@@ -38,10 +35,7 @@ class _UnmetNeed(NamedTuple):
 
 
 def explain_unmet_needs(
-    ort: OrtInstall,
-    flaws_by_need: Mapping[Need, Sequence[Flaw]],
-    searched: Sequence[Folder],
-    unreadable: Sequence[Folder],
+    ort: OrtInstall, flaws_by_need: Mapping[Need, Sequence[Flaw]], searched: Sequence[Folder]
 ) -> list[Problem]:
     """Return one problem for each error code, which names every library with that fault.
 
@@ -49,14 +43,12 @@ def explain_unmet_needs(
         ort: The ONNX Runtime that needs the libraries.
         flaws_by_need: For each need that was not met, the flaw of each copy that was found.
         searched: The folders that the search looked in.
-        unreadable: The folders that the search was not allowed to look in.
     """
     unmet = []
     for need, flaws in flaws_by_need.items():
         if need.required:
-            all_flaws = [*_permission_flaws(need, unreadable, found_a_copy=bool(flaws)), *flaws]
-            other_version = "" if all_flaws else _find_other_version(need, searched)
-            unmet.append(_UnmetNeed(need, all_flaws, other_version))
+            other_version = "" if flaws else _find_other_version(need, searched)
+            unmet.append(_UnmetNeed(need, flaws, other_version))
 
     absent = [each for each in unmet if not each.flaws]
     code_if_absent: ErrorCode = "library-mismatch" if _is_other_cuda(absent) else "library-missing"
@@ -107,37 +99,6 @@ def _names_to_report(unmet: _UnmetNeed) -> tuple[str, ...]:
     if unmet.need.family == "cudnn":
         return (unmet.need.main_name,)  # Its many parts would crowd out the other libraries.
     return unmet.need.names
-
-
-def _permission_flaws(need: Need, unreadable: Sequence[Folder], found_a_copy: bool) -> list[Flaw]:
-    """Return a flaw for each unreadable folder that is the likely reason for an unmet need.
-
-    A library should not be called missing while a folder that may well hold it cannot be read.
-    """
-    flaws = []
-    for folder in unreadable:
-        named_by_user = folder.source in USER_SOURCES
-        if not named_by_user and not _may_hold(folder.path, need.family):
-            continue
-        # A faulty copy is the better explanation, unless this folder would have been preferred.
-        if named_by_user or folder.source == "wheel" or not found_a_copy:
-            reason = "may not be read by this user"
-            flaws.append(
-                Flaw("process-limit", folder.path, reason, remedy=limits.PERMISSION_REMEDY)
-            )
-    return flaws
-
-
-def _may_hold(folder: str, family: str) -> bool:
-    """Guess from a folder's path whether a family's libraries are in or below it."""
-    parent_folder, name = os.path.split(folder.lower().rstrip(os.sep))
-    if name in LIBRARY_FOLDER_NAMES:
-        return _may_hold(parent_folder, family)
-    if os.path.basename(parent_folder) == "nvidia":
-        # Each wheel has a folder here, except that the wheels of CUDA 13 share nvidia/cu13.
-        is_shared = name[len("cu") :].isdecimal()
-        return is_shared or name.endswith("runtime" if family == "cudart" else family)
-    return name.startswith(NVIDIA_FOLDER_PREFIXES)
 
 
 def _is_other_cuda(absent: Sequence[_UnmetNeed]) -> bool:

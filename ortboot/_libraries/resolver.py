@@ -78,7 +78,6 @@ class _Selection:
     ) -> None:
         self._host = host
         self._ort = ort
-        self._search = search
         self._without_torch = without_torch
         self._folder_stream = search.folders()
         if without_torch:
@@ -125,8 +124,7 @@ class _Selection:
         from ortboot._libraries.problems import explain_unmet_needs
 
         unmet = {need: self._flaws[need] for need in self._unmet}
-        folders = list(self._folders())
-        return explain_unmet_needs(self._ort, unmet, folders, self._search.unreadable_folders())
+        return explain_unmet_needs(self._ort, unmet, list(self._folders()))
 
     def _folders(self) -> Iterator[Folder]:
         """Return the search's folders from the start, without looking any of them up again."""

@@ -7,7 +7,7 @@ from typing import Iterator, Mapping, NamedTuple
 
 from ortboot import _binary
 from ortboot._data import libraries
-from ortboot._system import limits, loader_path, modules
+from ortboot._system import loader_path, modules
 from ortboot._system.host import Host, absolute_path, list_folder, path_entries, version_numbers
 from ortboot._system.ort_install import OrtInstall
 
@@ -62,15 +62,6 @@ class Search:
     def torch_folders(self) -> list[str]:
         """Return the paths from which an installed torch would load its libraries."""
         return [_normalise(folder.path) for folder in self._torch()]
-
-    def unreadable_folders(self) -> list[Folder]:
-        """Return the folders whose permissions keep this user out of a place to be searched."""
-        unreadable: dict[str, Folder] = {}
-        for folder in self._possible_folders():
-            path = limits.unreadable_folder(absolute_path(folder.path))
-            if path:
-                unreadable.setdefault(path, folder._replace(path=path))
-        return list(unreadable.values())
 
     def _possible_folders(self) -> Iterator[Folder]:
         """Yield every folder in the order of the search, whether or not it exists."""
@@ -208,9 +199,6 @@ class Search:
 def _newest_first(folder: str, prefix: str) -> list[str]:
     """Return the entries of a folder that start with a prefix, the highest version first."""
     names = [name for name in list_folder(folder) if name.startswith(prefix)]
-    if not names:
-        # The pattern stays as it is, so that `unreadable_folders` can notice an unreadable parent.
-        return [os.path.join(folder, f"{prefix}*")]
     return [os.path.join(folder, name) for name in sorted(names, key=version_numbers, reverse=True)]
 
 

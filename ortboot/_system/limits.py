@@ -11,7 +11,6 @@ import os
 import sys
 
 from ortboot._errors import Problem, SetVariable
-from ortboot._system.host import list_folder
 
 if sys.platform == "linux":
     # This import cannot wait until it is needed, because at a limit it would fail.
@@ -34,16 +33,10 @@ NO_EXECUTABLE_STACK = "cannot enable executable stack"
 PERMISSION_REMEDY = "Have its owner grant access, as with `chmod -R a+rX`."
 NOEXEC_REMEDY = "Mount it without noexec, or move the environment to another file system."
 
-# Reporting a lack of memory takes some. These pages are never touched, so they cost only addresses.
-_reserve = [bytes(2 * MIB)]
-
 
 def from_exception(exception: BaseException | None) -> Problem | None:
     """Return the problem for an exception that shows a lack of memory or descriptors, or None."""
-    # Python 3.11 can raise a SystemError too, when it has no memory at all.
-    is_starved = isinstance(exception, SystemError) and not can_allocate(MIB)
-    if isinstance(exception, MemoryError) or is_starved:
-        _reserve.clear()
+    if isinstance(exception, MemoryError):
         return out_of_memory()
     if isinstance(exception, ImportError):  # An extension module could not be loaded.
         return from_message(str(exception), exception.path or "")
@@ -86,16 +79,6 @@ def out_of_descriptors() -> Problem:
     maximum = os.sysconf("SC_OPEN_MAX")
     remedy = f"It may have {maximum} (`ulimit -n`). Raise that, or close some files."
     return _limit_problem(summary, remedy)
-
-
-def free_descriptors() -> int | None:
-    """Return how many more files this process may open, or None on a system other than Linux."""
-    if sys.platform != "linux":
-        return None
-    try:
-        return os.sysconf("SC_OPEN_MAX") - len(list_folder("/proc/self/fd"))
-    except OSError:  # There is not even a descriptor left for the listing.
-        return 0
 
 
 def out_of_memory() -> Problem:
@@ -161,17 +144,8 @@ def is_noexec(path: str) -> bool:
 
 
 def permission_denied(path: str) -> Problem:
-    """Return the problem of a file or folder that this user may not read."""
+    """Return the problem of a file that this user may not read."""
     return _limit_problem(f"This user may not read {path}.", PERMISSION_REMEDY)
-
-
-def unreadable_folder(path: str) -> str:
-    """Return the deepest existing folder of a path if this user may not look into it, or ""."""
-    while path != os.path.dirname(path) and not os.path.isdir(path):
-        path = os.path.dirname(path)
-    if os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK):
-        return path
-    return ""
 
 
 def _no_executable_stack(library: str) -> Problem:

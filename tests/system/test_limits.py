@@ -1,7 +1,9 @@
 """Real limits of the process. Each must be named, and none may get an install command."""
 
 import os
+import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from support import native
 from support.inside import attempt, in_a_fork
 
 import ortboot
+from ortboot._system import limits, threads
 
 GIB_OF_DATA = "char table[1 << 30];"
 
@@ -102,31 +105,44 @@ def test_under_a_limit_the_driver_starts_after_the_imports(working):
     assert working.run(program) == [False]
 
 
-def test_system_error_is_a_lack_of_memory_only_if_there_is_none(world):
+def test_memory_error_under_a_limit_names_it(world):
     def program():
-        from ortboot._system import limits
+        allow_memory(100)
+        try:
+            bytes(2**30)
+        except MemoryError as error:
+            return limits.from_exception(error).message
 
-        with_memory = limits.from_exception(SystemError())
-        allow_memory(0)
-        return with_memory, limits.from_exception(SystemError()).code, limits.can_allocate(2**20)
+    assert "ulimit -v" in world.run(program)
 
-    (world.site / "coverage.pth").unlink(missing_ok=True)
-    assert world.run(program) == [None, "process-limit", True], "the reserve is free for the report"
+
+def test_task_with_little_memory_left_starts_no_thread(world):
+    """Thread.start waits for ever if the new thread has no memory for its first frame."""
+
+    def runs_in_this_thread():
+        return threads.Task("test", threading.get_ident).result() == threading.get_ident()
+
+    def program():
+        with_plenty = runs_in_this_thread()
+        allow_memory(20)
+        return with_plenty, runs_in_this_thread()
+
+    assert world.run(program) == [False, True]
 
 
 def test_no_memory_left_at_all_is_no_hang(working):
+    """Which exception ends the program depends on the allocation that is the first to fail."""
     (working.site / "coverage.pth").unlink(missing_ok=True)  # Measuring would need memory.
 
     def program():
-        import signal
-
         ortboot.resolve()
         assert ortboot.create_session  # Naming it imports ortboot's own modules.
         signal.alarm(60)
         allow_memory(0)
         create_session()
 
-    assert_limit(working.error(program), "ulimit -v")
+    done = working.command(working.python, working.script(program))
+    assert done.returncode == 1, done.stderr
 
 
 def test_model_that_does_not_fit(working):
@@ -187,19 +203,6 @@ def test_no_descriptor_for_the_model(working):
     assert_limit(working.error(program), "ulimit -n")
 
 
-def test_too_few_descriptors_for_the_driver(working):
-    """The real driver returns 304 if it has fewer than about 35."""
-
-    def program():
-        with_plenty = in_a_fork(lambda: attempt(create_session))
-        leave_descriptors(20)
-        return with_plenty, attempt(create_session)
-
-    with_plenty, with_few = working.run(program, FAKE_CONTEXT=304)
-    assert with_plenty["code"] == "driver-broken"
-    assert_limit(with_few, "ulimit -n")
-
-
 def test_too_few_descriptors_for_a_child_do_not_start_cuda_here(working):
     def program():
         ortboot.is_available(9)
@@ -235,15 +238,9 @@ def error_without_access(path, call):
         os.chmod(path, 0o755)
 
 
-def test_path_that_this_user_may_not_read_is_named(working):
+def test_file_that_this_user_may_not_read_is_named(working):
     below_site = [
-        "nvidia",
-        "nvidia/cudnn",
-        "nvidia/cudnn/lib",
-        "nvidia/cuda_runtime",
         "nvidia/curand/lib/libcurand.so.10",
-        "onnxruntime",
-        "onnxruntime/capi",
         "onnxruntime/capi/libonnxruntime_providers_cuda.so",
         "onnxruntime/capi/_pybind_state.py",
     ]
@@ -259,27 +256,16 @@ def test_path_that_this_user_may_not_read_is_named(working):
         assert "chmod" in error["text"]
 
 
-def test_unreadable_folders_that_would_not_hold_the_library_are_not_blamed(working):
-    working.wheel_file("libcurand.so.10").unlink()
-    folders = [working.home / "private", working.home / "venv/lib/nvidia/cufft"]
-    for folder in folders:
-        folder.mkdir(mode=0, parents=True)
-    env = {"PYTHONPATH": f"{working.home}/private:{working.home}/venv/lib"}
-    try:
-        error = working.without_roots_rights().error(lambda: ortboot.preload(), **env)
-    finally:
-        for folder in folders:
-            folder.chmod(0o755)
-    assert error["code"] == "library-missing" and "nvidia-curand" in error["fix"][0]
+def test_folder_that_this_user_may_not_read_counts_as_empty(working):
+    folders = [str(working.site / name) for name in ("nvidia", "nvidia/cudnn", "onnxruntime/capi")]
 
+    def program():
+        assert ortboot.create_session
+        return [error_without_access(folder, create_session)["code"] for folder in folders]
 
-def test_unreadable_folder_does_not_mask_a_fault_that_shows(working):
-    native.cudnn(working.site / "nvidia/cudnn/lib", cuda=13)
-    folder = str(working.root / "opt/cuda")
-    os.makedirs(folder)
-    working.without_roots_rights()
-    error = working.run(lambda: error_without_access(folder, ortboot.preload))
-    assert error["code"] == "library-mismatch"
+    working.record("onnxruntime-gpu", "1.23.2")
+    codes = working.without_roots_rights().run(program)
+    assert codes == ["library-missing", "library-missing", "ort-conflict"]
 
 
 def test_executable_stack(working):
