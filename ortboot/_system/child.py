@@ -101,13 +101,12 @@ def call(
     timeout = min(timeout, timeout_seconds())
     request = pickle.dumps((function, argument, doing))
     with ExitStack() as cleanup:
-        with defer_signals():
+        with defer_signals():  # Otherwise Ctrl-C could leave a child that nothing stops.
             child, channel, output = _start(request, cleanup)
         has_ended = _wait(child, timeout, on_wait)
         _stop(child)
-        with defer_signals():
-            progress, ending = _read_messages(channel, start=len(request))
-            log_lines = last_lines(read_log(output))
+        progress, ending = _read_messages(channel, start=len(request))
+        log_lines = last_lines(read_log(output))
 
     if ending is None:
         stage = progress.doing
@@ -249,16 +248,14 @@ def _wait(
 ) -> bool:
     """Return whether the child ends within that many seconds."""
     start = time.monotonic()
-    while True:
-        with defer_signals():  # poll() would swallow a handler's OSError.
-            if child.poll() is not None:
-                return True
+    while child.poll() is None:
         waited = time.monotonic() - start
         if waited >= timeout:
             return False
         if on_wait:
             on_wait(waited)
         time.sleep(POLL_SECONDS)
+    return True
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:

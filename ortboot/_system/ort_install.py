@@ -157,7 +157,7 @@ def file_stamp(path: str) -> tuple[int, ...]:
     """Return a value that changes when a file is replaced, or () if the file is not there."""
     try:
         status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except OSError:
         return ()
     return status.st_ino, status.st_mtime_ns
 

@@ -1,8 +1,8 @@
-"""Keeping the caller's signal handlers out of work that must not be cut short.
+"""Keeping Ctrl-C out of the few steps that must not be cut short.
 
-Python runs a handler in the main thread, between any two steps of whatever that thread is doing.
-Inside `os.path.exists`, a handler's TimeoutError is swallowed and a file seems to be absent. Inside
-ONNX Runtime's import, Ctrl-C turns into an ImportError, and NumPy cannot be imported a second time.
+Python raises KeyboardInterrupt between any two steps of the main thread. Inside ONNX Runtime's
+import it turns into an ImportError, and NumPy cannot be imported a second time. Inside the start of
+a thread or a child process, it leaves one running that nothing waits for.
 """
 
 from __future__ import annotations
@@ -11,10 +11,9 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Callable, Iterator
-
-from ortboot._errors import raised_in
 
 if TYPE_CHECKING:
     from types import FrameType
@@ -30,7 +29,12 @@ def defer_signals() -> Iterator[None]:
     """Hold back Python's signal handlers during a block, and run them when it ends.
 
     Ctrl-C cannot end the block, so it must not wait for the driver, a child process or a lock.
+    Handlers run only in the main thread, so in any other this does nothing.
     """
+    if threading.get_ident() != threading.main_thread().ident:
+        yield
+        return
+
     handlers: dict[int, Handler] = {}
     received: dict[int, FrameType | None] = {}
     deferring_process: int | None = os.getpid()
@@ -47,8 +51,7 @@ def defer_signals() -> Iterator[None]:
             handler = signal.getsignal(number)
             if callable(handler):
                 handlers[number] = handler
-                if not _set_handler(number, receive):
-                    break
+                _set_handler(number, receive)
         yield
     finally:
         # The stack makes every call, last first, even if a handler raises.
@@ -61,22 +64,15 @@ def defer_signals() -> Iterator[None]:
                     calls.callback(_set_handler, number, handler)
 
 
-def _set_handler(number: int, handler: Handler) -> bool:
-    """Replace Python's handler for a signal. Return False in a thread that runs no handlers.
-
-    `signal.signal` also discards the flags and any handler that native code has set for the
-    signal, so those are saved and put back.
-    """
+def _set_handler(number: int, handler: Handler) -> None:
+    """Replace Python's handler for a signal, and keep any flags or handler of native code."""
     native_action = ctypes.create_string_buffer(SIGACTION_BYTES)
     if _sigaction:
         _sigaction(number, None, native_action)
     try:
         signal.signal(number, handler)
-    except ValueError as error:
-        if not raised_in(error, "signal"):
-            raise
-        return False
+    except ValueError:
+        pass  # A subinterpreter has a main thread, but may set no handlers.
     finally:
         if _sigaction:
             _sigaction(number, native_action, None)
-    return True

@@ -63,10 +63,10 @@ class Task(Generic[T]):
         self._thread = threading.Thread(
             target=self._run, args=(function, arguments), name=f"ortboot {name}", daemon=True
         )
-        # Without a thread, `_run` would take a signal handler's exception for the call's own.
-        with defer_signals():
-            if not self._start_thread():
-                self._run(function, arguments)
+        if not self._start_thread():
+            self._run(function, arguments)
+            if isinstance(self.error, (KeyboardInterrupt, SystemExit)):
+                raise self.error  # It is meant for the caller, who may never ask for the result.
 
     def is_running(self) -> bool:
         """Return whether the call is still going on in this process."""
@@ -98,11 +98,12 @@ class Task(Generic[T]):
         # Thread.start waits for ever if the new thread has no memory for its first frame.
         if not limits.can_allocate(BYTES_FOR_A_THREAD):
             return False
-        try:
-            self._thread.start()
-        except RuntimeError:  # The process is at its limit of threads, or is shutting down.
-            return False
-        _tasks.append(self)
+        with defer_signals():  # Otherwise Ctrl-C could leave a thread that exit does not wait for.
+            try:
+                self._thread.start()
+            except RuntimeError:  # The process is at its limit of threads, or is shutting down.
+                return False
+            _tasks.append(self)
         return True
 
     def _run(self, function: Callable[..., T], arguments: tuple[object, ...]) -> None:
@@ -121,7 +122,7 @@ class Task(Generic[T]):
         if self._thread.native_id != threading.get_native_id():
             deadline = time.monotonic() + POLL_SECONDS
             entry = f"/proc/self/task/{self._thread.native_id}"
-            while os.access(entry, os.F_OK) and time.monotonic() < deadline:
+            while os.path.exists(entry) and time.monotonic() < deadline:
                 time.sleep(0)
 
 

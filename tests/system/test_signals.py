@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from ortboot._system import limits, threads
 from ortboot._system.signals import defer_signals
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGUSR1 and SIGUSR2")
@@ -21,7 +22,7 @@ def calls():
     def handler(number, frame):
         handled.append(number)
         if number == signal.SIGUSR1:
-            raise TimeoutError
+            raise SystemExit
 
     before = {each: signal.signal(each, handler) for each in (signal.SIGUSR1, signal.SIGUSR2)}
     yield handled
@@ -31,7 +32,7 @@ def calls():
 
 def test_every_handler_runs_in_order_when_the_outermost_block_ends(calls):
     handler = signal.getsignal(signal.SIGUSR1)
-    with pytest.raises(TimeoutError), defer_signals():
+    with pytest.raises(SystemExit), defer_signals():
         with defer_signals():
             signal.raise_signal(signal.SIGUSR1)
             signal.raise_signal(signal.SIGUSR2)
@@ -84,3 +85,10 @@ def test_child_that_is_forked_during_a_block_handles_its_signals(calls):
             signal.raise_signal(signal.SIGUSR2)
             os._exit(0 if calls else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_task_without_a_thread_does_not_keep_an_interrupt_for_its_result(monkeypatch):
+    monkeypatch.setattr(limits, "can_allocate", lambda size: False)
+    with pytest.raises(KeyboardInterrupt):
+        threads.Task("test", signal.raise_signal, signal.SIGINT)
+    assert isinstance(threads.Task("test", int, "no number").error, ValueError)
