@@ -29,14 +29,13 @@ from ortboot._libraries.plan import (
 from ortboot._system import loader, ort_install
 from ortboot._system.host import Host
 
-# Old code in the process can cause these. Where they are predicted, that is from the new files.
+# Old code in the process can cause these.
 CODES_OF_STALE_CODE = ("smoke-failed", "cpu-fallback", "driver-too-old", "gpu-unsupported")
 
 # This is all that the folder remembers. A forked child keeps it, as it has the same libraries, and
 # gets a new lock.
 _lock = threading.RLock()
 _loaded: dict[LibraryRequest, Resolution] = {}
-_pinned: set[LibraryRequest] = set()
 _reserved: list[Resolution] = []
 
 
@@ -53,10 +52,11 @@ def loaded_or_resolved(request: LibraryRequest) -> Resolution:
     with _lock:
         if _reserved and _reserved[0].request == request:
             return _reserved[0]
-        if request in _loaded and request not in _pinned:
-            ort = _loaded[request].ort
-            if ort_install.file_stamp(ort.provider) != ort.stamp:  # A fix has replaced it.
-                del _loaded[request]
+        # A provider that is in the process goes on using the libraries that were chosen for it.
+        if _is_outdated(request) and not _loaded[request].ort.provider_is_loaded(
+            loader.this_host()
+        ):
+            del _loaded[request]
         return _loaded.get(request) or resolve(request)
 
 
@@ -76,11 +76,6 @@ def reserve(request: LibraryRequest) -> Resolution:
 def is_loaded(request: LibraryRequest) -> bool:
     """Return whether all the libraries of a request have been loaded."""
     return request in _loaded
-
-
-def pin(request: LibraryRequest) -> None:
-    """Keep the loaded libraries even if ONNX Runtime is reinstalled, as they are known to work."""
-    _pinned.add(request)
 
 
 def preload(request: LibraryRequest, *, despite_problems: bool) -> Resolution:
@@ -153,8 +148,9 @@ def load_files(resolution: Resolution) -> Resolution:
 
 def replace_if_restart_needed(problem: Problem, request: LibraryRequest) -> Problem:
     """Return "restart-needed" if the files have been fixed under this process, else the problem."""
-    was_observed = problem.code in CODES_OF_STALE_CODE and not problem.predicted
-    if not was_observed and problem.code not in LIBRARY_CODES:
+    is_from_new_files = problem.predicted and not _is_outdated(request)
+    may_be_old_code = problem.code in CODES_OF_STALE_CODE and not is_from_new_files
+    if not may_be_old_code and problem.code not in LIBRARY_CODES:
         return problem
     from ortboot._libraries import restart
 
@@ -163,6 +159,12 @@ def replace_if_restart_needed(problem: Problem, request: LibraryRequest) -> Prob
     if outdated is None or _search(request, fresh_host).problems:
         return problem
     return outdated.with_evidence(f"With the old ones: {problem.summary}")
+
+
+def _is_outdated(request: LibraryRequest) -> bool:
+    """Return whether ONNX Runtime has been reinstalled since a request's libraries were loaded."""
+    loaded = _loaded.get(request)
+    return loaded is not None and ort_install.file_stamp(loaded.ort.provider) != loaded.ort.stamp
 
 
 def _search(request: LibraryRequest, host: Host) -> Resolution:
@@ -242,7 +244,11 @@ def _make_global_for_old_releases(loaded: Resolution) -> None:
 
 
 def _mixed_cudnn_problems(files: Sequence[LibraryFile]) -> list[Problem]:
-    """Report parts of different cuDNN releases, which link together but fail on some operators."""
+    """Report parts of different cuDNN releases, which link together but fail on some operators.
+
+    This asks the loaded parts, which may be older than their files. To look the same symbols up in
+    the files would also hold up each start, as one part of cuDNN 8 has 40,000 of them.
+    """
     path_by_release = {_cudnn_release(file): file.path for file in files}
     path_by_release.pop(None, None)
     if len(path_by_release) <= 1:

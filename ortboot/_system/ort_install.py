@@ -89,6 +89,11 @@ class OrtInstall(NamedTuple):
         """Whether its CUDA code comes from the separately installed plugin."""
         return bool(self.provider) and self.provider == self.cuda_plugin
 
+    def provider_is_loaded(self, host: Host) -> bool:
+        """Return whether the process has this provider, or the one that it has replaced."""
+        # Only the name is compared, because pip renames the old folder before it deletes it.
+        return bool(self.provider and host.find_loaded(os.path.basename(self.provider)))
+
     def __str__(self) -> str:
         kind = " plugin" if self.uses_plugin else ""
         build = f" (CUDA {self.cuda}{kind})" if self.cuda else ""
