@@ -1,7 +1,7 @@
 """Reading shared libraries without loading them.
 
 ortboot has small readers of its own, because importing pyelftools takes longer than all of
-`preload()`. Every function raises BinaryError if the file is missing or damaged.
+`preload()`. A file that is missing or damaged gives a BinaryError.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ __all__ = [
     "read",
     "read_after",
     "read_around",
+    "read_if_sound",
 ]
 
 PE_MAGIC = b"MZ"
@@ -43,6 +44,14 @@ def read(path: str) -> Binary:
 
             return pe.parse(file)
         raise BinaryError("is not a shared library" if start else "is empty")
+
+
+def read_if_sound(path: str) -> Binary | None:
+    """Describe a library, or return None if it is absent or damaged."""
+    try:
+        return read(path)
+    except BinaryError:
+        return None
 
 
 def read_after(path: str, span: Span, needle: bytes, length: int = 0) -> bytes | None:

@@ -9,7 +9,7 @@ from ortboot._data.libraries import DRIVER_NAMES
 from ortboot._errors import Problem, Run, SetVariable
 from ortboot._gpu import machine
 from ortboot._system import limits
-from ortboot._system.host import Host, absolute_path, path_entries
+from ortboot._system.host import Host, absolute_path, is_same_path, path_entries
 
 CONTAINER_HINT = "Start the container with `--gpus all`, or ask Kubernetes for nvidia.com/gpu."
 DOES_NOT_START = Problem(
@@ -153,10 +153,7 @@ def _check_visible_devices(host: Host) -> Problem | None:
 def _steps_to_remove_from_path(host: Host, folder: str) -> tuple[SetVariable, ...]:
     """Return the step that takes a folder out of LD_LIBRARY_PATH, if it is in there."""
     entries = path_entries(host.env, "LD_LIBRARY_PATH")
-    real_folder = os.path.realpath(folder)
-    kept = [
-        entry for entry in entries if os.path.realpath(absolute_path(entry) or "/") != real_folder
-    ]
+    kept = [entry for entry in entries if not is_same_path(absolute_path(entry) or "/", folder)]
     if kept == entries:
         return ()
     return (SetVariable("LD_LIBRARY_PATH", os.pathsep.join(kept)),)

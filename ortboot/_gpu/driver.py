@@ -27,17 +27,11 @@ from ortboot._system.signals import defer_signals
 
 COMPUTE_MODE, COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 20, 75, 76  # CUdevice_attribute
 CU_COMPUTEMODE_PROHIBITED = 2
+CU_LIMIT_STACK_SIZE = 0
 MAX_TEXT_BYTES = 256  # This holds a GPU's name or its bus address.
 UUID_BYTES = 16
-
-CU_LIMIT_STACK_SIZE = 0
 # With these the context has not failed. At worst the program has reset it, and using it renews it.
-HEALTHY_STATUSES = (
-    SUCCESS,
-    statuses.NOT_FOUND,
-    statuses.INVALID_CONTEXT,
-    statuses.CONTEXT_IS_DESTROYED,
-)
+HEALTHY_STATUSES = (SUCCESS, NOT_FOUND, statuses.INVALID_CONTEXT, statuses.CONTEXT_IS_DESTROYED)
 
 
 class Memory(NamedTuple):
@@ -135,6 +129,20 @@ def has_context(device_id: int) -> bool:
     return device_id in state.contexts
 
 
+def liveness_problems(device_id: int) -> list[Problem]:
+    """Report a fork after CUDA's start, or a lost context. This starts neither driver nor GPU."""
+    if _was_started_before_a_fork():
+        return [statuses.FORKED]
+    if not is_in_use() or not _is_active(device_id):
+        return []
+    status = _context_status(device_id)
+    if status in HEALTHY_STATUSES:
+        return []
+    evidence = f"GPU {device_id}: CUDA failure {status} {status_name(status)}".rstrip()
+    problem = statuses.LOST_CONTEXTS.get(status, statuses.CONTEXT_LOST)
+    return [problem.with_evidence(evidence)._replace(driver_status=status)]
+
+
 @contextmanager
 def keep_current_context() -> Iterator[None]:
     """Give this thread its context back after a block, as that decides which GPU torch uses."""
@@ -176,20 +184,6 @@ def status_name(status: int) -> str:
     name = ctypes.c_char_p()
     call("cuGetErrorName", status, byref(name))
     return (name.value or b"").decode(errors="replace")
-
-
-def liveness_problems(device_id: int) -> list[Problem]:
-    """Report a fork after CUDA's start, or a lost context. This starts neither driver nor GPU."""
-    if _was_started_before_a_fork():
-        return [statuses.FORKED]
-    if not is_in_use() or not _is_active(device_id):
-        return []
-    status = _context_status(device_id)
-    if status in HEALTHY_STATUSES:
-        return []
-    evidence = f"GPU {device_id}: CUDA failure {status} {status_name(status)}".rstrip()
-    problem = statuses.LOST_CONTEXTS.get(status, statuses.CONTEXT_LOST)
-    return [problem.with_evidence(evidence)._replace(driver_status=status)]
 
 
 def _check_and_load(name: str, path: str, host: Host) -> None:
@@ -245,16 +239,50 @@ def _context_failure(device_id: int, status: int) -> Failure:
     return Failure(causes.context_failed(loader.this_host(), state.library_path, status, name))
 
 
-def _attribute(attribute: int, device: c_int) -> int:
-    value = c_int()
-    call("cuDeviceGetAttribute", byref(value), attribute, device)
-    return value.value
+def _was_started_before_a_fork() -> bool:
+    """Return whether any code started the driver in a process that this one was forked from."""
+    if is_forked():
+        return True
+    if not open_if_loaded() or is_in_use():
+        return False
+    # Only cuInit tells such a driver from one that was never started, and it would start that one.
+    # So it is called only when two signs agree. Graphics alone would give the first.
+    has_used_gpu = machine.process_has_used_gpu(loader.this_host())
+    if not has_used_gpu or not _has_seen_init():
+        return False
+    return call("cuInit", 0) == NOT_INITIALIZED
 
 
-def _bus_address(device: c_int) -> bytes:
-    address = ctypes.create_string_buffer(MAX_TEXT_BYTES)
-    call("cuDeviceGetPCIBusId", address, len(address), device)
-    return address.value
+def _has_seen_init() -> bool:
+    """Make a call that is refused until cuInit has been called, but that survives a fork."""
+    mode = c_int()
+    if call("cuThreadExchangeStreamCaptureMode", byref(mode)) != SUCCESS:
+        return False
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))  # This puts the mode back.
+    return True
+
+
+def _is_active(device_id: int) -> bool:
+    """Return whether ortboot or any other code has made that GPU's primary context."""
+    if has_context(device_id):
+        return True
+    flags, is_active, device = c_int(), c_int(), device_handle(device_id)
+    call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(is_active))
+    return bool(is_active.value)
+
+
+def _context_status(device_id: int) -> int:
+    """Make a call that reports a kernel's fault, even one that nothing has waited for yet.
+
+    It allocates nothing and touches no stream, so it is safe beside running work and a capture.
+    """
+    status = call("cuCtxPushCurrent_v2", context(device_id))
+    if status != SUCCESS:
+        return status
+    try:
+        return call("cuCtxGetLimit", byref(c_size_t()), CU_LIMIT_STACK_SIZE)
+    finally:
+        call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
 def _describe(device_id: int) -> Gpu:
@@ -283,46 +311,13 @@ def _uuid_from(function: str, device: c_int) -> str:
     return "-".join(part.hex() for part in (raw[:4], raw[4:6], raw[6:8], raw[8:10], raw[10:]))
 
 
-def _is_active(device_id: int) -> bool:
-    """Return whether ortboot or any other code has made that GPU's primary context."""
-    if has_context(device_id):
-        return True
-    flags, is_active, device = c_int(), c_int(), device_handle(device_id)
-    call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(is_active))
-    return bool(is_active.value)
+def _attribute(attribute: int, device: c_int) -> int:
+    value = c_int()
+    call("cuDeviceGetAttribute", byref(value), attribute, device)
+    return value.value
 
 
-def _context_status(device_id: int) -> int:
-    """Make a call that reports a kernel's fault, even one that nothing has waited for yet.
-
-    It allocates nothing and touches no stream, so it is safe beside running work and a capture.
-    """
-    status = call("cuCtxPushCurrent_v2", context(device_id))
-    if status != SUCCESS:
-        return status
-    try:
-        return call("cuCtxGetLimit", byref(c_size_t()), CU_LIMIT_STACK_SIZE)
-    finally:
-        call("cuCtxPopCurrent_v2", byref(c_void_p()))
-
-
-def _was_started_before_a_fork() -> bool:
-    if is_forked():
-        return True
-    if not open_if_loaded() or is_in_use():
-        return False
-    # Only cuInit tells such a driver from one that was never started, and it would start that one.
-    # So it is called only when two signs agree. Graphics alone would give the first.
-    has_used_gpu = machine.process_has_used_gpu(loader.this_host())
-    if not has_used_gpu or not _has_seen_init():
-        return False
-    return call("cuInit", 0) == statuses.NOT_INITIALIZED
-
-
-def _has_seen_init() -> bool:
-    """Make a call that is refused until cuInit has been called, but that survives a fork."""
-    mode = c_int()
-    if call("cuThreadExchangeStreamCaptureMode", byref(mode)) != SUCCESS:
-        return False
-    call("cuThreadExchangeStreamCaptureMode", byref(mode))  # This puts the mode back.
-    return True
+def _bus_address(device: c_int) -> bytes:
+    address = ctypes.create_string_buffer(MAX_TEXT_BYTES)
+    call("cuDeviceGetPCIBusId", address, len(address), device)
+    return address.value

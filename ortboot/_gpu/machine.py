@@ -101,8 +101,7 @@ def kernel_module_release(host: Host) -> str:
 
 def device_files(host: Host) -> list[str]:
     """Return the names of the GPUs' own files in /dev, such as nvidia0 but not nvidiactl."""
-    names = [name for name in host.list("/dev") if name.startswith("nvidia")]
-    return [name for name in names if name[len("nvidia") :].isdecimal()]
+    return [name for name in host.list("/dev", "nvidia") if name[len("nvidia") :].isdecimal()]
 
 
 def has_any_sign_of_a_gpu(host: Host) -> bool:

@@ -50,7 +50,7 @@ class Flaw(NamedTuple):
         return self.code in ("library-missing", "library-mismatch")
 
 
-class Candidate(NamedTuple):
+class CheckedCopy(NamedTuple):
     """A copy that has been checked.
 
     Attributes:
@@ -92,16 +92,16 @@ def is_curand_of_another_cuda(need: Need, folder: Folder, cuda: int) -> bool:
     return bool(majors) and cuda not in majors
 
 
-def check(need: Need, copy: Copy, host: Host, cuda: int) -> Candidate:
+def check(need: Need, copy: Copy, host: Host, cuda: int) -> CheckedCopy:
     """Check that a copy is complete, can be loaded, and suits ONNX Runtime's CUDA major."""
     if need.family == "cudnn":
         return _check_cudnn(need, copy, host, cuda)
     files, flaws, notes = _read_files(need, copy, host)
     flaws += _check_complete(copy, need.names)
-    return Candidate(tuple(files), _worst(flaws), tuple(notes))
+    return CheckedCopy(tuple(files), _worst(flaws), tuple(notes))
 
 
-def _check_cudnn(need: Need, copy: Copy, host: Host, cuda: int) -> Candidate:
+def _check_cudnn(need: Need, copy: Copy, host: Host, cuda: int) -> CheckedCopy:
     """Check a copy of cuDNN, whose own files say which parts it needs and which CUDA it is for."""
     files, flaws, notes = _read_files(need, copy, host)
     parts = cudnn.find_parts(need, files, host.system)
@@ -128,7 +128,7 @@ def _check_cudnn(need: Need, copy: Copy, host: Host, cuda: int) -> Candidate:
             if not flaws:
                 extra_cublas = libraries.file_name(host.system, "cublasLt", built_for)
         flaws.append(Flaw("library-mismatch", path, reason))
-    return Candidate(tuple(files), _worst(flaws), tuple(notes), extra_cublas)
+    return CheckedCopy(tuple(files), _worst(flaws), tuple(notes), extra_cublas)
 
 
 def _check_complete(copy: Copy, names: Iterable[str]) -> list[Flaw]:

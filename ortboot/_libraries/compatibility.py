@@ -32,9 +32,9 @@ def driver_problems(resolution: Resolution, target: Target) -> Iterator[Problem]
     cuda, driver = resolution.ort.cuda, target.driver
     if driver is None or driver.cuda is None:
         return
-    driver_supports = "The NVIDIA driver supports CUDA {}.{}".format(*driver.cuda)
+    driver_supports = f"The NVIDIA driver supports CUDA {dotted(driver.cuda)}"
     if target.driver_runs(cuda):
-        yield from _check_cudnn_against_driver(resolution, target, driver_supports)
+        yield from _cudnn_driver_problems(resolution, target, driver_supports)
         return
     if cuda == driver.cuda[0]:  # Only CUDA 11 asks for more than a driver of its own major.
         oldest = gpus.OLDEST_DRIVER_FOR_CUDA_11[target.system]
@@ -52,16 +52,6 @@ def driver_problems(resolution: Resolution, target: Target) -> Iterator[Problem]
         evidence.append(f"Driver library: {driver.path}")
     summary = f"{driver_supports}, but this ONNX Runtime is built for CUDA {cuda}."
     yield Problem("driver-too-old", summary, tuple(evidence), predicted=True)
-
-
-def no_such_gpu(device_id: int, found: Sequence[Gpu], env: Mapping[str, str]) -> Problem:
-    """Return the problem for a device number that is not among the GPUs that were found."""
-    summary = f"There is no GPU {device_id}; this process sees {len(found)}, numbered from 0."
-    evidence = [str(gpu) for gpu in found]
-    visible = env.get("CUDA_VISIBLE_DEVICES")
-    if visible:
-        evidence.append(f"CUDA_VISIBLE_DEVICES={visible!r} renumbers the GPUs that it lists.")
-    return Problem("bad-device-id", summary, tuple(evidence))
 
 
 def gpu_problems(resolution: Resolution, target: Target) -> list[Problem]:
@@ -87,15 +77,6 @@ def cudnn_kernels(resolution: Resolution) -> LibraryFile | None:
         if libraries.stem_of(file.name) in libraries.CUDNN_KERNELS:
             return file
     return None
-
-
-def _cudnn_cuda_major(resolution: Resolution) -> int:
-    """Return the chosen cuDNN's CUDA major if it is above ONNX Runtime's, or else ORT's own.
-
-    Such a cuDNN is chosen only together with its own cuBLASLt, so the highest cuBLAS major tells.
-    """
-    names = [file.name for file in resolution.files if libraries.family_of(file.name) == "cublas"]
-    return max(map(libraries.major_of, names), default=0)
 
 
 def gpu_code_problems(
@@ -126,25 +107,25 @@ def gpu_code_problems(
         return [Problem("gpu-unsupported", summary, (contents,), predicted=True)]
 
     assert target.driver and target.driver.cuda, "Nothing is too new for an unknown driver."
-    needed = "{}.{}".format(*min(too_new))
-    supported = "{}.{}".format(*target.driver.cuda)
     summary = (
-        f"{name} has only PTX of CUDA {needed} for {gpu}, "
-        f"but the NVIDIA driver supports CUDA {supported}."
+        f"{name} has only PTX of CUDA {dotted(min(too_new))} for {gpu}, "
+        f"but the NVIDIA driver supports CUDA {dotted(target.driver.cuda)}."
     )
     evidence = (*statuses.PTX_TOO_NEW.evidence, contents)
     return [Problem("driver-too-old", summary, evidence, predicted=True)]
 
 
-def _file_problems(name: str, path: str, target: Target) -> list[Problem]:
-    """Check the GPU code in a file. One that cannot be parsed gets the benefit of the doubt."""
-    try:
-        return gpu_code_problems(name, path, fatbin.gpu_code(path), target)
-    except BinaryError:
-        return []
+def no_such_gpu(device_id: int, found: Sequence[Gpu], env: Mapping[str, str]) -> Problem:
+    """Return the problem for a device number that is not among the GPUs that were found."""
+    summary = f"There is no GPU {device_id}; this process sees {len(found)}, numbered from 0."
+    evidence = [str(gpu) for gpu in found]
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    if visible:
+        evidence.append(f"CUDA_VISIBLE_DEVICES={visible!r} renumbers the GPUs that it lists.")
+    return Problem("bad-device-id", summary, tuple(evidence))
 
 
-def _check_cudnn_against_driver(
+def _cudnn_driver_problems(
     resolution: Resolution, target: Target, driver_supports: str
 ) -> Iterator[Problem]:
     """Yield a problem if the chosen cuDNN is for a newer CUDA than the driver runs."""
@@ -159,10 +140,27 @@ def _check_cudnn_against_driver(
     yield Problem("driver-too-old", summary, evidence, culprits=("cudnn",), predicted=True)
 
 
+def _cudnn_cuda_major(resolution: Resolution) -> int:
+    """Return the chosen cuDNN's CUDA major if it is above ONNX Runtime's, or else ORT's own.
+
+    Such a cuDNN is chosen only together with its own cuBLASLt, so the highest cuBLAS major tells.
+    """
+    names = [file.name for file in resolution.files if libraries.family_of(file.name) == "cublas"]
+    return max(map(libraries.major_of, names), default=0)
+
+
 def _has_compat_driver(host: Host, branch: int) -> bool:
     """Return whether NVIDIA's forward-compatible driver is installed, at this branch or later."""
-    names = [name for name in host.list(COMPAT_FOLDER) if name.startswith("libcuda.so.")]
+    names = host.list(COMPAT_FOLDER, "libcuda.so.")
     return any(version_numbers(name) >= (branch,) for name in names)
+
+
+def _file_problems(name: str, path: str, target: Target) -> list[Problem]:
+    """Check the GPU code in a file. One that cannot be parsed gets the benefit of the doubt."""
+    try:
+        return gpu_code_problems(name, path, fatbin.gpu_code(path), target)
+    except BinaryError:
+        return []
 
 
 def _tensorrt_problems(resolution: Resolution, target: Target) -> list[Problem]:
@@ -193,9 +191,9 @@ def _tensorrt_version(core: LibraryFile) -> tuple[int, ...]:
     """
     folder, real_name = os.path.split(os.path.realpath(core.path))
     major = version_numbers(core.name)[:1]
-    resources = _names_in(folder, "libnvinfer_builder_resource")
+    resources = list_folder(folder, "libnvinfer_builder_resource")
     is_in_a_wheel = os.path.basename(folder) == "tensorrt_libs"
-    metadata = _names_in(os.path.dirname(folder), "tensorrt") if is_in_a_wheel else []
+    metadata = list_folder(os.path.dirname(folder), "tensorrt") if is_in_a_wheel else ()
     for texts in (
         [real_name.partition(".so.")[2]],
         [name.partition(".so.")[2] for name in resources],
@@ -206,7 +204,3 @@ def _tensorrt_version(core: LibraryFile) -> tuple[int, ...]:
         if len(versions) == 1:
             return versions.pop()
     return major
-
-
-def _names_in(folder: str, prefix: str) -> list[str]:
-    return [name for name in list_folder(folder) if name.startswith(prefix)]

@@ -53,9 +53,7 @@ def loaded_or_resolved(request: LibraryRequest) -> Resolution:
         if _reserved and _reserved[0].request == request:
             return _reserved[0]
         # A provider that is in the process goes on using the libraries that were chosen for it.
-        if _is_outdated(request) and not _loaded[request].ort.provider_is_loaded(
-            loader.this_host()
-        ):
+        if _is_outdated(request) and not loader.is_loaded(_loaded[request].ort.provider):
             del _loaded[request]
         return _loaded.get(request) or resolve(request)
 

@@ -45,9 +45,7 @@ def installation_notes(ort: OrtInstall, problems: Sequence[Problem]) -> list[str
 
     notes = []
     prefixes = tuple(map(_dist_info_prefix, WHEELS_WITHOUT_CUDA))
-    for name in list_folder(ort.site):
-        if not name.startswith(prefixes):
-            continue
+    for name in list_folder(ort.site, prefixes):
         record = read_text(os.path.join(ort.site, name, "RECORD"))
         if "pybind11_state" in record and "providers_cuda" not in record:
             wheel = name.partition("-")[0].replace("_", "-")
@@ -212,9 +210,7 @@ def _check_numpy(ort: OrtInstall) -> list[Problem]:
 
 def _has_dist_info(site: str, wheel: str) -> bool:
     """Return whether a site-packages folder has metadata for any version of a wheel."""
-    prefix = _dist_info_prefix(wheel)
-    names = list_folder(site)
-    return any(name.startswith(prefix) and name.endswith(".dist-info") for name in names)
+    return any(name.endswith(".dist-info") for name in list_folder(site, _dist_info_prefix(wheel)))
 
 
 def _dist_info_prefix(wheel: str) -> str:

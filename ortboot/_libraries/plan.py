@@ -37,6 +37,27 @@ class LibraryRequest(NamedTuple):
         return cls(absolute_folders(search_paths), bool(cudnn), bool(tensorrt))
 
 
+class Need(NamedTuple):
+    """The files of one library family at one major version, which should all come from one folder.
+
+    Attributes:
+        family: A key of `libraries.FAMILIES`, such as "cublas".
+        names: The file names, in load order.
+        required: Whether it is an error to find no copy. Otherwise the plan only gets a note.
+        linked: Those of the names that were asked for directly. The others are implied by them.
+    """
+
+    family: str
+    names: tuple[str, ...]
+    required: bool = True
+    linked: tuple[str, ...] = ()
+
+    @property
+    def main_name(self) -> str:
+        """The name of the family's main library, such as libcudnn.so.9, which is loaded last."""
+        return self.names[-1]
+
+
 class Library(NamedTuple):
     """A library that `preload()` loads.
 
@@ -126,11 +147,6 @@ class Resolution(NamedTuple):
         return tuple(problem for problem in self.problems if problem.code != "ort-cpu-only")
 
 
-def to_libraries(files: Iterable[LibraryFile]) -> tuple[Library, ...]:
-    """Return the public record of each file."""
-    return tuple(Library(file.name, file.path, file.source) for file in files)
-
-
 def absolute_folders(search_paths: Paths | None) -> tuple[str, ...]:
     """Turn the argument `search_paths`, which is one path or several, into absolute paths."""
     paths = [search_paths] if isinstance(search_paths, (str, bytes, os.PathLike)) else search_paths
@@ -141,27 +157,6 @@ def absolute_folders(search_paths: Paths | None) -> tuple[str, ...]:
     if any("\0" in folder for folder in folders):
         raise bad_option(f"search_paths has a NUL character in {folders!r}.")
     return tuple(absolute_path(folder) or folder for folder in folders if folder)
-
-
-class Need(NamedTuple):
-    """The files of one library family at one major version, which should all come from one folder.
-
-    Attributes:
-        family: A key of `libraries.FAMILIES`, such as "cublas".
-        names: The file names, in load order.
-        required: Whether it is an error to find no copy. Otherwise the plan only gets a note.
-        linked: Those of the names that were asked for directly. The others are implied by them.
-    """
-
-    family: str
-    names: tuple[str, ...]
-    required: bool = True
-    linked: tuple[str, ...] = ()
-
-    @property
-    def main_name(self) -> str:
-        """The name of the family's main library, such as libcudnn.so.9, which is loaded last."""
-        return self.names[-1]
 
 
 def needs_of(system: str, ort: OrtInstall, request: LibraryRequest) -> list[Need]:
@@ -203,6 +198,11 @@ def group_by_family(system: str, names: Sequence[str], *, required: bool) -> lis
         linked = tuple(name for name in members if name in names)
         needs.append(Need(family, tuple(dict.fromkeys(members)), required, linked))
     return needs
+
+
+def to_libraries(files: Iterable[LibraryFile]) -> tuple[Library, ...]:
+    """Return the public record of each file."""
+    return tuple(Library(file.name, file.path, file.source) for file in files)
 
 
 def _cuda_provider_needs(system: str, ort: OrtInstall, request: LibraryRequest) -> list[Need]:

@@ -9,7 +9,7 @@ from typing import Iterator, Mapping, NamedTuple, Sequence
 from ortboot._data import libraries
 from ortboot._errors import Problem, ignored_codes, is_waived, root_cause_first, waiver_note
 from ortboot._libraries import candidates, ort_problems
-from ortboot._libraries.candidates import Candidate, Copy, Flaw, Location
+from ortboot._libraries.candidates import CheckedCopy, Copy, Flaw, Location
 from ortboot._libraries.plan import (
     ALREADY_LOADED,
     LibraryFile,
@@ -137,7 +137,7 @@ class _Selection:
             return True
         return any(set(need.names) <= set(other.names) for other in self._unmet)
 
-    def _choose(self, need: Need) -> Candidate | None:
+    def _choose(self, need: Need) -> CheckedCopy | None:
         """Return the first sound copy, or else the first whose flaw the user has waived."""
         flaws = self._flaws.setdefault(need, [])
         waived = []
@@ -151,7 +151,7 @@ class _Selection:
                 waived.append(candidate)
         return waived[0] if waived else None
 
-    def _check(self, need: Need, copy: Copy) -> Candidate:
+    def _check(self, need: Need, copy: Copy) -> CheckedCopy:
         """Check a copy's files, and then apply the two special rules for torch's cuDNN."""
         candidate = candidates.check(need, copy, self._host, self._ort.cuda)
         if candidate.extra_cublas and self._choose(Need("cublas", (candidate.extra_cublas,))):
@@ -205,7 +205,7 @@ class _Selection:
                 yield copy
         yield from postponed
 
-    def _dependencies(self, need: Need, candidate: Candidate) -> list[Need]:
+    def _dependencies(self, need: Need, candidate: CheckedCopy) -> list[Need]:
         """Return the other families that a chosen copy needs."""
         names = [candidate.extra_cublas] if candidate.extra_cublas else []
         for file in candidate.files:

@@ -19,7 +19,7 @@ def problems(ort: OrtInstall) -> list[Problem]:
     if CUDA in module["get_available_providers"]():
         has_same_version = module.get("__version__") == ort.version
         # An old release goes on working if the provider that it came with is in the process.
-        if has_same_version or ort.provider_is_loaded(loader.this_host()):
+        if has_same_version or loader.is_loaded(ort.provider):
             return []
     changes = _changes_to_ort(ort)
     return [restart_needed(*changes)] if changes else []

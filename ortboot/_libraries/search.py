@@ -164,9 +164,8 @@ class Search:
     def _named_folder(self, root: str, source: str) -> list[Folder]:
         """Return the places to try for a named folder, which may hold a toolkit or wheels."""
         root = os.path.expanduser(root)  # A Dockerfile or a .env file leaves "~" as it is.
-        paths = self._layout_folders(root, libraries.TOOLKIT_LAYOUTS) + self._layout_folders(
-            root, libraries.WHEEL_LAYOUTS
-        )
+        paths = self._layout_folders(root, libraries.TOOLKIT_LAYOUTS)
+        paths += self._layout_folders(root, libraries.WHEEL_LAYOUTS)
         parent, name = os.path.split(os.path.normpath(root))
         if name == "nvidia":
             paths += self._layout_folders(parent, libraries.WHEEL_LAYOUTS)
@@ -198,7 +197,7 @@ class Search:
 
 def _newest_first(folder: str, prefix: str) -> list[str]:
     """Return the entries of a folder that start with a prefix, the highest version first."""
-    names = [name for name in list_folder(folder) if name.startswith(prefix)]
+    names = list_folder(folder, prefix)
     return [os.path.join(folder, name) for name in sorted(names, key=version_numbers, reverse=True)]
 
 
@@ -209,7 +208,5 @@ def _normalise(path: str) -> str:
 
 def _read_rpath(path: str) -> list[str]:
     """Return the folders in a binary's RPATH and RUNPATH, or none if it cannot be read."""
-    try:
-        return loader_path.rpath_folders(path, _binary.read(path))
-    except _binary.BinaryError:
-        return []
+    binary = _binary.read_if_sound(path)
+    return loader_path.rpath_folders(path, binary) if binary else []

@@ -12,10 +12,15 @@ from typing import NamedTuple, Sequence
 
 from ortboot._errors import Problem, SetVariable
 from ortboot._system import ort_install
-from ortboot._system.host import Host, absolute_path, is_same_path, lasting_prefix, path_entries
+from ortboot._system.host import (
+    ORTBOOT_FOLDER,
+    Host,
+    absolute_path,
+    is_same_path,
+    lasting_prefix,
+    path_entries,
+)
 from ortboot._system.ort_install import OrtInstall
-
-ORTBOOT_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 class Origin(NamedTuple):

@@ -133,14 +133,14 @@ def _find_loaded(name: str, host: Host) -> str:
     stem = name.partition(".")[0]
     for path in host.loaded:
         if os.path.basename(path).startswith((f"{stem}.", f"{stem}-")):
-            binary = _read(path)
+            binary = _binary.read_if_sound(path)
             if binary and binary.soname == name:
                 return path
     return host.find_loaded(name)
 
 
 def _files_that_link(name: str, paths: Sequence[str]) -> list[tuple[str, _binary.Binary]]:
-    binaries = [(path, _read(path)) for path in paths]
+    binaries = [(path, _binary.read_if_sound(path)) for path in paths]
     return [(path, binary) for path, binary in binaries if binary and name in binary.needed]
 
 
@@ -149,8 +149,8 @@ def _numpy_extensions(host: Host) -> Iterator[str]:
     packages = (os.path.join(site, "numpy") for site in host.python_path)
     package = next(filter(os.path.isdir, packages), "")
     for folder in ("_core", "core") if package else ():
-        for name in list_folder(os.path.join(package, folder)):
-            if name.startswith("_multiarray_umath.") and name.endswith(".so"):
+        for name in list_folder(os.path.join(package, folder), "_multiarray_umath."):
+            if name.endswith(".so"):
                 yield os.path.join(package, folder, name)
 
 
@@ -211,14 +211,6 @@ def _newer_libstdcxx(shortfall: Shortfall, resolution: Resolution, host: Host) -
 
 def _prefix(version: str) -> str:
     return version.partition("_")[0]
-
-
-def _read(path: str) -> _binary.Binary | None:
-    """Return a library's headers, or None if it is absent or damaged, which other checks report."""
-    try:
-        return _binary.read(path)
-    except _binary.BinaryError:
-        return None
 
 
 def _versions(path: str) -> elf.Versions:

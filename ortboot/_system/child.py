@@ -25,6 +25,7 @@ from typing import IO, Any, Callable, NamedTuple, TypeVar, cast
 
 from ortboot._errors import Failure, OrtbootError, Problem, log
 from ortboot._system import limits
+from ortboot._system.host import ORTBOOT_FOLDER
 from ortboot._system.signals import defer_signals
 from ortboot._system.threads import TIMEOUT_HINT, timeout_seconds
 
@@ -42,18 +43,18 @@ MAX_PLAIN_STATUS = 255  # A larger one is a Windows NTSTATUS, which is known in 
 # These signals come from the child's own code. Any other was sent to it, as for a lack of memory.
 FAULT_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 
+MFD_CLOEXEC = 1  # https://man7.org/linux/man-pages/man2/memfd_create.2.html
 PR_SET_PDEATHSIG = 1  # https://man7.org/linux/man-pages/man2/pr_set_pdeathsig.2const.html
 # https://learn.microsoft.com/en-us/windows/win32/api/winbase/nf-winbase-registerwaitforsingleobject
 SYNCHRONIZE, INFINITE, WT_EXECUTEONLYONCE = 0x100000, 0xFFFFFFFF, 8
 
-_channel: IO[bytes] | None = None  # This is set only in a child.
-
-MFD_CLOEXEC = 1  # https://man7.org/linux/man-pages/man2/memfd_create.2.html
 LOG_ENTRY = re.compile(r"\[([VIWEF]):onnxruntime")  # The letter is the severity.
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 LINES_QUOTED = 8
 # A message starts with C++ signatures and ends with the cause, so only its middle is ever cut.
 MAX_QUOTED_LENGTH = 4000
+
+_channel: IO[bytes] | None = None  # The shared file, in a child only.
 
 
 class Unavailable(Exception):
@@ -68,12 +69,16 @@ class Died(Failure):
         self.progress = progress
 
 
-class _Progress(NamedTuple):
+class _Stage(NamedTuple):
+    """A message that says what the child does next, and what it has found so far."""
+
     doing: str
     value: Any = None
 
 
 class _Ending(NamedTuple):
+    """The last message, with what the function returned or raised."""
+
     value: Any = None
     error: Exception | None = None
     traceback: str = ""
@@ -105,43 +110,21 @@ def call(
             child, channel, output = _start(request, cleanup)
         has_ended = _wait(child, timeout, on_wait)
         _stop(child)
-        progress, ending = _read_messages(channel, start=len(request))
-        log_lines = last_lines(read_log(output))
+        stage, ending = _read_messages(channel, start=len(request))
+        log_lines = _last_lines(read_log(output))
 
     if ending is None:
-        stage = progress.doing
-        problem = _crash(child.returncode, stage) if has_ended else _hang(timeout, stage)
-        raise Died(problem.with_evidence(*log_lines), progress.value)
+        doing = stage.doing
+        problem = _crash(child.returncode, doing) if has_ended else _hang(timeout, doing)
+        raise Died(problem.with_evidence(*log_lines), stage.value)
     if ending.error is None:
         return cast("T", ending.value)
     if isinstance(ending.error, (Failure, OrtbootError)):
         raise ending.error
     shortage = limits.from_exception(ending.error)
     if shortage:
-        raise Died(shortage, progress.value)
+        raise Died(shortage, stage.value)
     raise ending.error from RuntimeError(f"In a child process:\n{ending.traceback}")
-
-
-def report_progress(doing: str, value: object = None) -> None:
-    """Tell the parent, if there is one, what comes next and what has been found so far.
-
-    `doing` completes the sentence "A child process died while".
-    """
-    if _channel:
-        _send(_channel, _Progress(doing, value))
-
-
-def with_logged_reason(problem: Problem) -> Problem:
-    """Add the reason that ONNX Runtime logged for dropping a provider, which a child can read."""
-    if _channel is None or problem.code != "cpu-fallback":
-        return problem
-    sys.stderr.flush()
-    with open(STDERR, "rb", closefd=False) as output:
-        errors = last_errors(read_log(output))
-    if not errors:
-        return problem
-    cause = limits.from_message("\n".join(errors)) or problem
-    return cause.with_evidence(*errors)._replace(referral="")
 
 
 def serve() -> None:
@@ -150,9 +133,8 @@ def serve() -> None:
     _die_with_parent(int(sys.argv[1]))
     os.write(STDOUT, b"\n")  # This is a pipe to the parent, and breaks if that has ended already.
     os.dup2(STDERR, STDOUT)
-    warnings.simplefilter(
-        "ignore"
-    )  # No one would see them, and PYTHONWARNINGS can make them raise.
+    # No one would see warnings, and PYTHONWARNINGS can make them raise.
+    warnings.simplefilter("ignore")
     _channel = open(STDIN, "r+b")  # noqa: SIM115
     function, argument, doing = pickle.load(_channel)
     report_progress(doing)
@@ -162,6 +144,28 @@ def serve() -> None:
         ending = _Ending(error=error, traceback=traceback.format_exc())
     _send(_channel, ending)
     os._exit(0)  # Taking CUDA down in good order would only cost time.
+
+
+def report_progress(doing: str, value: object = None) -> None:
+    """Tell the parent, if there is one, what comes next and what has been found so far.
+
+    `doing` completes the sentence "A child process died while".
+    """
+    if _channel:
+        _send(_channel, _Stage(doing, value))
+
+
+def with_logged_reason(problem: Problem) -> Problem:
+    """Add the reason that ONNX Runtime logged for dropping a provider, which a child can read."""
+    if _channel is None or problem.code != "cpu-fallback":
+        return problem
+    sys.stderr.flush()
+    with open(STDERR, "rb", closefd=False) as output:
+        errors = _last_errors(read_log(output))
+    if not errors:
+        return problem
+    cause = limits.from_message("\n".join(errors)) or problem
+    return cause.with_evidence(*errors)._replace(referral="")
 
 
 def scratch_file() -> IO[bytes]:
@@ -180,28 +184,12 @@ def read_log(file: IO[bytes]) -> str:
     return COLOUR.sub("", data.decode(errors="replace")).replace("\r", "")
 
 
-def last_lines(log: str) -> list[str]:
-    """Return the end of a log, without verbose entries and short enough to quote as evidence."""
-    lines = [line for line in log.splitlines() if line.strip() and _severity(line) != "V"]
-    return [_shorten(line) for line in lines[-LINES_QUOTED:]]
-
-
-def last_errors(log: str) -> list[str]:
-    """Return the last of ONNX Runtime's error entries, with the lines that continue them."""
-    lines, severity = [], ""
-    for line in log.splitlines():
-        severity = _severity(line) or severity
-        if severity == "E":
-            lines.append(line)
-    return last_lines("\n".join(lines))
-
-
 def _start(
     request: bytes, cleanup: ExitStack
 ) -> tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]:
     """Start a child. Return it with the file for its messages and the file for its output."""
-    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    path = [entry for entry in sys.path if isinstance(entry, str)] + [os.path.dirname(package)]
+    path = [entry for entry in sys.path if isinstance(entry, str)]
+    path.append(os.path.dirname(ORTBOOT_FOLDER))
     # `ortboot run` would have the child load libraries before it has been told which.
     env = {name: value for name, value in os.environ.items() if name != "ORTBOOT_RUN"}
     try:
@@ -263,23 +251,17 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
     _wait(child, KILL_WAIT_SECONDS)
 
 
-def _send(channel: IO[bytes], message: _Progress | _Ending) -> None:
-    channel.seek(0, io.SEEK_END)
-    channel.write(pickle.dumps(message))
-    channel.flush()
-
-
-def _read_messages(channel: IO[bytes], start: int) -> tuple[_Progress, _Ending | None]:
-    """Return the child's last report of progress, and how its function ended if it did."""
+def _read_messages(channel: IO[bytes], start: int) -> tuple[_Stage, _Ending | None]:
+    """Return the child's last stage, and how its function ended if it did."""
     channel.seek(start)
-    progress = _Progress("starting")
+    stage = _Stage("starting")
     with suppress(EOFError, pickle.UnpicklingError):  # The child died before or inside a message.
         while True:
             message = pickle.load(channel)
             if isinstance(message, _Ending):
-                return progress, message
-            progress = message
-    return progress, None
+                return stage, message
+            stage = message
+    return stage, None
 
 
 def _crash(status: int, doing: str) -> Problem:
@@ -295,6 +277,12 @@ def _crash(status: int, doing: str) -> Problem:
 def _hang(timeout: float, doing: str) -> Problem:
     summary = f"A child process did not finish within {timeout:g} s while {doing}."
     return Problem("crashed", summary, (TIMEOUT_HINT,), transient=True)
+
+
+def _send(channel: IO[bytes], message: _Stage | _Ending) -> None:
+    channel.seek(0, io.SEEK_END)
+    channel.write(pickle.dumps(message))
+    channel.flush()
 
 
 def _die_with_parent(parent_id: int) -> None:
@@ -319,6 +307,22 @@ def _die_with_parent(parent_id: int) -> None:
             wintypes.ULONG(INFINITE),
             WT_EXECUTEONLYONCE,
         )
+
+
+def _last_lines(log: str) -> list[str]:
+    """Return the end of a log, without verbose entries and short enough to quote as evidence."""
+    lines = [line for line in log.splitlines() if line.strip() and _severity(line) != "V"]
+    return [_shorten(line) for line in lines[-LINES_QUOTED:]]
+
+
+def _last_errors(log: str) -> list[str]:
+    """Return the last of ONNX Runtime's error entries, with the lines that continue them."""
+    lines, severity = [], ""
+    for line in log.splitlines():
+        severity = _severity(line) or severity
+        if severity == "E":
+            lines.append(line)
+    return _last_lines("\n".join(lines))
 
 
 def _severity(line: str) -> str:

@@ -17,6 +17,7 @@ from ortboot._binary import RESOURCE_ERRNOS
 
 # This is put in front of every fixed system path, so that tests can point it at a made-up tree.
 ROOT = ""
+ORTBOOT_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 MAX_FILE_BYTES = 4 * 2**20
 
 
@@ -94,9 +95,9 @@ class Host(NamedTuple):
         """Return the text of the file at a fixed system path, or "" if it cannot be read."""
         return read_text(self.root + system_path)
 
-    def list(self, system_path: str) -> tuple[str, ...]:
-        """Return the sorted names in the folder at a fixed system path."""
-        return list_folder(self.root + system_path)
+    def list(self, system_path: str, prefix: str = "") -> tuple[str, ...]:
+        """Return the sorted names that start with a prefix in the folder at a fixed system path."""
+        return list_folder(self.root + system_path, prefix)
 
 
 def current_host(loaded: tuple[str, ...]) -> Host:
@@ -183,10 +184,10 @@ def read_text(path: str) -> str:
     return read_bytes(path).decode("utf-8", "surrogateescape")
 
 
-def list_folder(path: str) -> tuple[str, ...]:
-    """Return the sorted names in a folder, or () if it cannot be listed."""
+def list_folder(path: str, prefix: str | tuple[str, ...] = "") -> tuple[str, ...]:
+    """Return the sorted names in a folder that start with a prefix, or () if it is unreadable."""
     try:
-        return tuple(sorted(os.listdir(path)))
+        return tuple(sorted(name for name in os.listdir(path) if name.startswith(prefix)))
     except (OSError, ValueError) as cause:
         if getattr(cause, "errno", None) in RESOURCE_ERRNOS:
             raise

@@ -49,6 +49,12 @@ def loaded_paths() -> tuple[str, ...]:
         return tuple(dict.fromkeys(path.replace(DELETED, "") for path in _mapped_code()))
 
 
+def is_loaded(path: str) -> bool:
+    """Return whether this process has a library, or an older file that it has replaced."""
+    # Only the name is compared, because pip renames the old folder before it deletes it.
+    return bool(path and this_host().find_loaded(os.path.basename(path)))
+
+
 def replaced_paths() -> tuple[str, ...]:
     """Return the paths of the loaded libraries whose files have since been deleted or replaced."""
     if sys.platform == "win32":

@@ -124,11 +124,8 @@ def driver_release(path: str) -> str | None:
 def _interpreter_rpath(host: Host) -> list[str]:
     """Return the folders in Python's own RPATH. Its RUNPATH serves only what it links itself."""
     python = os.path.realpath(host.executable)
-    try:
-        binary = _binary.read(python)
-    except _binary.BinaryError:
-        return []
-    return [] if binary.runpath else rpath_folders(python, binary)
+    binary = _binary.read_if_sound(python)
+    return rpath_folders(python, binary) if binary and not binary.runpath else []
 
 
 def _expand_tokens(entry: str, owner: str, processor: str) -> list[str]:

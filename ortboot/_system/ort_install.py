@@ -89,11 +89,6 @@ class OrtInstall(NamedTuple):
         """Whether its CUDA code comes from the separately installed plugin."""
         return bool(self.provider) and self.provider == self.cuda_plugin
 
-    def provider_is_loaded(self, host: Host) -> bool:
-        """Return whether the process has this provider, or the one that it has replaced."""
-        # Only the name is compared, because pip renames the old folder before it deletes it.
-        return bool(self.provider and host.find_loaded(os.path.basename(self.provider)))
-
     def __str__(self) -> str:
         kind = " plugin" if self.uses_plugin else ""
         build = f" (CUDA {self.cuda}{kind})" if self.cuda else ""
@@ -268,7 +263,7 @@ def _with_rtx_plugin(ort: OrtInstall, host: Host) -> OrtInstall:
     except _UnusableFile:
         return ort  # Registering the plugin will report this, and CUDA does not depend on it.
     name = next((name for name in linked if family_of(name) == "cudart"), "")
-    copies = [copy for copy in list_folder(folder) if name and copy.startswith(name)]
+    copies = list_folder(folder, name) if name else ()
     bundled = os.path.join(folder, copies[0]) if copies else ""
     return ort._replace(rtx_cudart=name, rtx_bundled_cudart=bundled)
 

@@ -1,6 +1,6 @@
 """The installed Python packages: their metadata, and specifiers such as ">=1.19,<1.27".
 
-This module is slow to import and to use, so only fixes and reports do.
+This module is slow to import and to use, so only fixes and reports use it.
 """
 
 from __future__ import annotations
@@ -54,20 +54,6 @@ class Package(NamedTuple):
             if not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
                 result.append(requirement)
         return result
-
-
-@functools.lru_cache(maxsize=None)
-def parse_requirement(text: str) -> Requirement | None:
-    """Parse a requirement and make its name canonical. Return None if the text is not one.
-
-    Parsing is slow, so the result is shared and must not be changed.
-    """
-    try:
-        requirement = Requirement(text)
-    except InvalidRequirement:
-        return None
-    requirement.name = canonicalize_name(requirement.name)
-    return requirement
 
 
 def read_packages(host: Host) -> dict[str, Package]:
@@ -124,6 +110,20 @@ def torch_pins(packages: Mapping[str, Package]) -> dict[str, str]:
         for requirement in direct + indirect
         if requirement.name.startswith("nvidia-")
     }
+
+
+@functools.lru_cache(maxsize=None)
+def parse_requirement(text: str) -> Requirement | None:
+    """Parse a requirement and make its name canonical. Return None if the text is not one.
+
+    Parsing is slow, so the result is shared and must not be changed.
+    """
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        return None
+    requirement.name = canonicalize_name(requirement.name)
+    return requirement
 
 
 def allows(specifier: str, version: str) -> bool:
