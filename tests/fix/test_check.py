@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from support import native
-from support.inside import attempt, mapped
+from support.inside import attempt, mapped, override
 from support.process import codes
 
 import ortboot
@@ -145,7 +145,7 @@ def test_fault_in_planning_does_not_hide_the_error(world):
     def preload_with_a_broken_planner():
         from ortboot._advice import assessment
 
-        assessment.stacks_for = None
+        override(assessment, stacks_for=None)
         ortboot.preload()
 
     problem = world.error(preload_with_a_broken_planner)

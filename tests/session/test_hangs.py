@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from support import native
-from support.inside import attempt, in_a_fork
+from support.inside import attempt, in_a_fork, override
 
 import ortboot
 from ortboot._gpu import state
@@ -54,7 +54,7 @@ def test_driver_that_comes_back_is_used(working):
 
 def test_exit_is_not_held_up_after_warm_up(working):
     def program():
-        threads.EXIT_WAIT_SECONDS = 0.1
+        override(threads, EXIT_WAIT_SECONDS=0.1)
         ortboot.warm_up()
         return "ends"
 
@@ -63,7 +63,7 @@ def test_exit_is_not_held_up_after_warm_up(working):
 
 def test_exit_is_not_held_up_after_a_child_has_met_the_hang_too(working):
     def program():
-        threads.EXIT_WAIT_SECONDS = 0.1
+        override(threads, EXIT_WAIT_SECONDS=0.1)
         ortboot.warm_up()
         session = ortboot.create_session("model.onnx", validate="isolated", fallback="cpu")
         os.environ["ORTBOOT_TIMEOUT"] = "2000"
@@ -73,24 +73,21 @@ def test_exit_is_not_held_up_after_a_child_has_met_the_hang_too(working):
     assert working.run(program, **env) == ["CPUExecutionProvider"]
 
 
-def interrupt_when(condition, raised, call):
-    """Call a function, and have a signal handler raise an exception once a condition holds."""
-
-    def handler(*_):
-        raise raised
+def interrupt_when(condition, call):
+    """Call a function, press Ctrl-C once a condition holds, and return whether that ended it."""
 
     def send():
         while not condition():
             time.sleep(0.01)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    threads.EXIT_WAIT_SECONDS = 0.1
-    signal.signal(signal.SIGUSR1, handler)
+    override(threads, EXIT_WAIT_SECONDS=0.1)
     threading.Thread(target=send, daemon=True).start()
     try:
         call()
-    except BaseException as error:
-        return error is raised
+    except KeyboardInterrupt:
+        return True
+    return False
 
 
 def has_logged(word):
@@ -99,18 +96,18 @@ def has_logged(word):
 
 
 @pytest.mark.parametrize(
-    "kind, call",
+    "call",
     [
-        (KeyboardInterrupt, lambda: ortboot.create_session("model.onnx")),
-        (TimeoutError, lambda: ortboot.create_session("model.onnx", "auto", fallback="cpu")),
-        (KeyboardInterrupt, lambda: ortboot.is_available("auto")),
-        (TimeoutError, lambda: ortboot.is_available()),
-        (KeyboardInterrupt, lambda: ortboot.diagnose()),
+        lambda: ortboot.create_session("model.onnx"),
+        lambda: ortboot.create_session("model.onnx", "auto", fallback="cpu"),
+        lambda: ortboot.is_available("auto"),
+        lambda: ortboot.is_available(),
+        lambda: ortboot.diagnose(),
     ],
 )
-def test_interrupt_ends_a_process_whose_driver_hangs(working, kind, call):
+def test_interrupt_ends_a_process_whose_driver_hangs(working, call):
     def program():
-        return interrupt_when(lambda: has_logged("cuInit"), kind(), call)
+        return interrupt_when(lambda: has_logged("cuInit"), call)
 
     assert working.run(program, FAKE_DELAY_MS=FOR_EVER_MS, ORTBOOT_TIMEOUT=2000)
 
@@ -119,7 +116,6 @@ def test_interrupt_ends_a_process_whose_primer_hangs(working):
     def program():
         return interrupt_when(
             lambda: has_logged("take"),
-            KeyboardInterrupt(),
             lambda: ortboot.create_session("model.onnx"),
         )
 
@@ -128,8 +124,7 @@ def test_interrupt_ends_a_process_whose_primer_hangs(working):
     assert working.run(program, FAKE_FIRST_USE_MS=FOR_EVER_MS, ORTBOOT_TIMEOUT=2000)
 
 
-@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
-def test_interrupt_ends_a_process_whose_smoke_model_hangs_in_native_code(working, kind):
+def test_interrupt_ends_a_process_whose_smoke_model_hangs_in_native_code(working):
     def program():
         import onnxruntime
 
@@ -145,7 +140,7 @@ def test_interrupt_ends_a_process_whose_smoke_model_hangs_in_native_code(working
             return ortboot.create_session("model.onnx", fallback="cpu")
 
         onnxruntime.InferenceSession.run = deadlock
-        came_out = interrupt_when(is_stuck.is_set, kind(), create)
+        came_out = interrupt_when(is_stuck.is_set, create)
         onnxruntime.InferenceSession.run = run
         return came_out, create().get_providers()[0]
 
@@ -157,12 +152,12 @@ def test_fork_is_held_up_once_and_its_child_is_told(working):
         return attempt(ortboot.create_session, "model.onnx")["code"], ortboot.is_available()
 
     def program():
-        threads.FORK_WAIT_SECONDS = threads.EXIT_WAIT_SECONDS = 0.1
+        override(threads, FORK_WAIT_SECONDS=0.1, EXIT_WAIT_SECONDS=0.1)
         ortboot.warm_up()
         while not has_logged("cuInit"):
             time.sleep(0.01)
         first = in_a_fork(in_the_child)
-        threads.FORK_WAIT_SECONDS = 2000
+        override(threads, FORK_WAIT_SECONDS=2000)
         return first, in_a_fork(in_the_child)
 
     env = {"FAKE_DELAY_MS": FOR_EVER_MS, "ORTBOOT_TIMEOUT": 2000}

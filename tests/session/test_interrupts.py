@@ -1,5 +1,9 @@
-"""What the caller's signal handler raises comes out unchanged, and the next call is sound."""
+"""Ctrl-C comes out as KeyboardInterrupt, wherever it strikes, and the next call works."""
 
+import functools
+import importlib
+import itertools
+import os
 import signal
 import sys
 import threading
@@ -13,63 +17,92 @@ import ortboot
 
 CUDA = "CUDAExecutionProvider"
 # Python raises an audit event for each file opened, folder listed, module imported and so on.
-EVENTS = ("open", "os.listdir", "import", "ctypes.dlsym", "subprocess.Popen")
+EVENTS = (
+    *("open", "os.listdir", "import", "ctypes.dlopen", "ctypes.dlsym", "subprocess.Popen"),
+    *("_thread.start_new_thread", "_thread.start_joinable_thread"),
+)
 
 
-def ends_before_event(nth, kind, call):
-    """Signal this process at the nth event of a call, and check what comes of it."""
-    seen, raised = [], kind("from the handler")
+def create_with_fallback():
+    return ortboot.create_session("model.onnx", fallback="cpu")
 
-    def handler(*_):
-        raise raised
 
-    def count(event, arguments):
-        if event in EVENTS and len(seen) <= nth:
-            seen.append(event)
-            if len(seen) == nth:
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-                time.sleep(0.01)
-
-    signal.alarm(120)
-    signal.signal(signal.SIGUSR1, handler)
-    sys.addaudithook(count)
+def has_a_child():
     try:
-        call()
-    except BaseException as error:
-        assert error is raised, (nth, repr(error))
-        assert signal.getsignal(signal.SIGUSR1) is handler
-        assert ortboot.create_session("model.onnx").get_providers()[0] == CUDA
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
         return False
-    assert len(seen) < nth, f"swallowed at event {nth}, {seen[nth - 1]}"
     return True
 
 
-@pytest.mark.parametrize(
-    "kind, growth, call",
-    [
-        (KeyboardInterrupt, 1, lambda: ortboot.create_session("model.onnx", fallback="cpu")),
-        (TimeoutError, 3, lambda: ortboot.create_session("model.onnx", fallback="cpu")),
-        (RuntimeError, 1, lambda: ortboot.create_session("model.onnx", 9, fallback="cpu")),
-        (TimeoutError, 2, lambda: ortboot.preload()),
-        (ImportError, 1, lambda: ortboot.patch()),
-        (TimeoutError, 1, lambda: ortboot.is_available()),
-        (TimeoutError, 1, lambda: ortboot.diagnose()),
-    ],
-)
-def test_at_every_stage(working, kind, growth, call):
-    """Each try is a fork, and is signalled at a later event than the last."""
+def interrupt_at(point, call):
+    """Press Ctrl-C at one of a call's events, and check what comes of it.
+
+    Return False if the call has fewer events than that. Only those of the main thread count, so a
+    point is the same place in each run.
+    """
+    events, main_thread = [], threading.get_ident()
+
+    def count(event, arguments):
+        if event in EVENTS and len(events) <= point and threading.get_ident() == main_thread:
+            events.append((event, arguments[:1]))
+            if len(events) > point:
+                signal.raise_signal(signal.SIGINT)
+
+    signal.alarm(120)
+    sys.addaudithook(count)
+    try:
+        call()
+    except KeyboardInterrupt:
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, events[-1]
+        assert not has_a_child(), events[-1]
+        assert ortboot.create_session("model.onnx").get_providers()[0] == CUDA, events[-1]
+        return True
+    assert len(events) <= point, f"Ctrl-C was swallowed at {events[-1]}"
+    return False
+
+
+def count_interrupts(machine, call, first, step, imported="numpy"):
+    """Interrupt a call at evenly spaced points, each in a new fork. Return how many there were."""
 
     def program():
-        # Python itself drops an OSError while it reads the bytecode of these first modules.
+        importlib.import_module(imported)  # The forks share the cost of these imports.
         assert ortboot.create_session and ortboot.patch
         warnings.simplefilter("ignore")
-        nth = tries = 1
-        while not in_a_fork(lambda: ends_before_event(nth, kind, call)):  # noqa: B023
-            nth, tries = nth + 1 + nth // growth, tries + 1
-        return tries
+        for count in itertools.count():
+            if not in_a_fork(functools.partial(interrupt_at, first + count * step, call)):
+                return count
 
-    (working.site / "coverage.pth").unlink(missing_ok=True)  # That opens files of its own.
-    assert working.run(program) > 2
+    (machine.site / "coverage.pth").unlink(missing_ok=True)  # That opens files of its own.
+    return machine.run(program)
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_at_every_point_of_create_session(working, part):
+    """The parts take turns at the points, so that they can run side by side."""
+    assert count_interrupts(working, create_with_fallback, first=part, step=4) > 10
+
+
+def test_inside_the_import_of_numpy(working):
+    """Its points all lie in one block that defers signals, so a sample of them will do."""
+    assert count_interrupts(working, create_with_fallback, first=0, step=10, imported="os") > 10
+
+
+@pytest.mark.parametrize(
+    "step, call",
+    [
+        (1, lambda: ortboot.create_session("model.onnx", 9, fallback="cpu")),
+        (5, lambda: ortboot.create_session("model.onnx", "auto", validate="isolated")),
+        (1, lambda: ortboot.preload()),
+        (1, lambda: ortboot.warm_up()),
+        (1, lambda: ortboot.patch()),
+        (1, lambda: ortboot.is_available()),
+        (1, lambda: ortboot.diagnose()),
+    ],
+    ids=["fallback", "isolated", "preload", "warm_up", "patch", "is_available", "diagnose"],
+)
+def test_at_points_across_other_calls(working, step, call):
+    assert count_interrupts(working, call, first=0, step=step) > 10
 
 
 def test_ctrl_c_inside_the_extension_modules_own_start(working):
@@ -85,7 +118,8 @@ def test_ctrl_c_inside_the_extension_modules_own_start(working):
 
         sys.meta_path.insert(0, StartTimer())
         try:
-            assert ortboot.create_session("model.onnx", fallback="cpu").get_providers()[0] == CUDA
+            session = create_with_fallback()  # Its release is the subject of the next test.
+            assert session.get_providers()[0] == CUDA
             time.sleep(60)  # The call was quicker than the timer.
         except KeyboardInterrupt:
             return ortboot.create_session("model.onnx").get_providers()[0]
@@ -100,40 +134,49 @@ def test_ctrl_c_inside_the_extension_modules_own_start(working):
     assert set(working.run(program)) == {CUDA}
 
 
+@pytest.mark.xfail(strict=True, reason="Python drops what is raised in a finalizer")
+def test_while_a_session_is_released(working):
+    def program():
+        def interrupt(frame, event, argument):
+            if frame.f_globals["__name__"].startswith("ortboot"):
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        session = ortboot.create_session("model.onnx")
+        try:
+            sys.setprofile(interrupt)
+            del session
+            return "not interrupted" if sys.getprofile() else "swallowed"
+        except KeyboardInterrupt:
+            return "raised"
+
+    assert working.run(program) != "swallowed"
+
+
 def test_inside_the_constructor(working):
-    def comes_out(raised, call):
-        def handler(*_):
-            sys.setprofile(None)
-            raise raised
-
-        def signal_in_the_constructor(frame, event, argument):
+    def comes_out(call):
+        def interrupt_in_the_constructor(frame, event, argument):
             if frame.f_code.co_name == "initialize_session":
-                signal.raise_signal(signal.SIGUSR1)
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
 
-        signal.signal(signal.SIGUSR1, handler)
-        sys.setprofile(signal_in_the_constructor)
+        sys.setprofile(interrupt_in_the_constructor)
         try:
             call()
-        except Exception as error:
-            return error is raised and call().get_providers()[0] == CUDA
+        except KeyboardInterrupt:
+            return call().get_providers()[0] == CUDA
 
     def program():
         import onnxruntime
-
-        def create():
-            return ortboot.create_session("model.onnx", fallback="cpu")
 
         def create_under_patch():
             ortboot.patch()
             return onnxruntime.InferenceSession("model.onnx")
 
-        def in_a_new_process(kind, call):
-            return in_a_fork(lambda: comes_out(kind("CUDA failure 900: from the handler"), call))
+        calls = (create_with_fallback, create_under_patch)
+        return [in_a_fork(functools.partial(comes_out, call)) for call in calls]
 
-        kinds, calls = (RuntimeError, ValueError, TimeoutError), (create, create_under_patch)
-        return [in_a_new_process(kind, call) for kind in kinds for call in calls]
-
-    assert working.run(program) == [True] * 6
+    assert working.run(program) == [True, True]
 
 
 def test_waiver_points_at_the_callers_line(working):

@@ -38,3 +38,10 @@ def in_a_fork(function):
         result = pipe.read()
     assert os.waitpid(child, 0)[1] == 0
     return json.loads(result)
+
+
+def override(module, **values):
+    """Give names of a module other values for good. Unlike `=`, this fails if one is gone."""
+    for name, value in values.items():
+        assert hasattr(module, name), f"{module.__name__} has no {name}"
+        setattr(module, name, value)

@@ -11,7 +11,7 @@ from pathlib import Path
 import ortboot
 from ortboot._session.smoke import WITH_CONV
 
-from .inside import attempt, mapped
+from .inside import attempt, mapped, override
 from .machine import shown
 from .program import script_of
 
@@ -66,7 +66,7 @@ class Environment:
             from ortboot._cli import main
             from ortboot._tune import command
 
-            command.ROUNDS = 1
+            override(command, ROUNDS=1)
             raise SystemExit(main())
 
         return self.command(self.python, self.script(program), "tune", *words, **env)

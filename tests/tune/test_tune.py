@@ -8,6 +8,7 @@ from math import nan
 import numpy
 from onnx import TensorProto, helper
 from support import models, native
+from support.inside import override
 from support.process import codes
 
 from ortboot import _cli
@@ -20,8 +21,8 @@ def tune(machine, *words, **env):
         from ortboot._system import child
         from ortboot._tune import trials
 
-        child.call = lambda function, argument, *timeout, **keywords: function(argument)
-        trials.STEADY_SECONDS = 0.02
+        override(child, call=lambda function, argument, *timeout, **keywords: function(argument))
+        override(trials, STEADY_SECONDS=0.02)
         sys.exit(_cli.main(["tune", *words]))
 
     return machine.command(machine.python, machine.script(program), **env)
@@ -96,7 +97,7 @@ def test_crash_of_every_candidate_is_a_problem(working):
     def program():
         from ortboot._tune import command
 
-        command.ROUNDS = 1
+        override(command, ROUNDS=1)
         sys.exit(_cli.main(["tune", "model.onnx", "--json"]))
 
     models.save(models.absolute(), working)

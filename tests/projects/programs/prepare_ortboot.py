@@ -7,6 +7,7 @@ import os
 
 from ortboot._system import host
 
+assert hasattr(host, "ROOT")  # Otherwise the next line would do nothing.
 host.ROOT = os.environ.get("PROJECT_SYSTEM_ROOT", "")
 
 if "PROJECT_COVERAGE" in os.environ:
