@@ -1,8 +1,10 @@
 """What a forked child keeps, and what it gets afresh."""
 
 import ctypes
+import importlib
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -13,35 +15,70 @@ from support.inside import attempt, in_a_fork, mapped
 
 import ortboot
 from ortboot._gpu import driver
-from ortboot._gpu import state as gpu_state
-from ortboot._libraries import load
-from ortboot._patch import wrappers
-from ortboot._session import state
+from ortboot._system import loader
 
 CUDA = "CUDAExecutionProvider"
 SLOW_TO_LOAD = Path(__file__).with_name("programs").joinpath("slow_to_load.c").read_text()
 MAPS_WITH_A_GPU = "7f00-7f01 rw-s 00000000 00:05 5  /dev/nvidiactl\n"
 
 
-def test_locks_that_another_thread_held(working):
-    def hold_locks():
-        session_locks = (state.gate._lock, state.options_lock, state.head_start_lock)
-        other_locks = (state.record_of(0).lock, load._lock, gpu_state.start_lock, wrappers._lock)
-        for lock in (*session_locks, *other_locks):
-            lock.acquire()
+def own_modules():
+    return [name for name in sys.modules if name.partition(".")[0] == "ortboot"]
 
-    def in_the_child():
+
+def reachable_locks():
+    """Return each lock in ortboot's globals, objects and containers, by the path to it."""
+    lock_types = (type(threading.Lock()), type(threading.RLock()))
+    pending = [(name, vars(sys.modules[name])) for name in own_modules()]
+    locks, seen = {}, {}
+    while pending:
+        path, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value  # Keeping the value keeps its id from being used again.
+        kind = value if isinstance(value, type) else type(value)
+        if isinstance(value, lock_types):
+            locks[path] = value
+        elif isinstance(value, dict):
+            pending += [(f"{path}.{key}", item) for key, item in value.items()]
+        elif isinstance(value, (list, tuple, set, frozenset)):
+            pending += [(f"{path}.{index}", item) for index, item in enumerate(value)]
+        elif kind.__module__.startswith("ortboot") or kind is threading.Condition:
+            pending.append((path, dict(getattr(value, "__dict__", {}))))
+    return locks
+
+
+def test_locks_that_another_thread_held(working):
+    def use_the_gpu():
         signal.alarm(120)
         ortboot.patch()
-        return ortboot.is_available() and ortboot.create_session("model.onnx").get_providers()[0]
+        assert ortboot.is_available()
+        assert ortboot.create_session("model.onnx").get_providers()[0] == CUDA
+        return own_modules()
+
+    def in_the_child():
+        still_held = []
+        for path, lock in reachable_locks().items():
+            if lock.acquire(blocking=False):
+                lock.release()
+            else:
+                still_held.append(path)
+        assert not still_held, still_held
+        return use_the_gpu()
 
     def program():
-        holder = threading.Thread(target=hold_locks)
+        for name in in_a_fork(use_the_gpu):
+            importlib.import_module(name)
+        assert ortboot.is_available()  # This makes any locks that belong to one GPU.
+        # `fork` itself waits for the loader's lock, as another test shows.
+        locks = [lock for lock in reachable_locks().values() if lock is not loader.lock]
+        holder = threading.Thread(target=lambda: [lock.acquire() for lock in locks])
         holder.start()
         holder.join()
-        return in_a_fork(in_the_child)
+        in_a_fork(in_the_child)
+        return len(locks)
 
-    assert working.run(program) == CUDA
+    assert working.run(program) >= 3, "the search has missed the locks"
 
 
 def test_libraries_and_the_patch_are_kept(working):
