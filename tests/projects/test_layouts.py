@@ -9,6 +9,7 @@ from support.installers import APP, HEAD, L4, POETRY, T4
 pytestmark = pytest.mark.large
 EXTRAS = "[project.optional-dependencies]\n"
 ONLY_ORTBOOT = HEAD + 'dependencies = ["ortboot"]\n'
+GPU_APP = HEAD + 'dependencies = ["ortboot", "onnxruntime-gpu"]\n'
 
 
 def real_orts(project):
@@ -70,8 +71,10 @@ def test_cpu_wheel_has_a_source_already(project):
     assert project.with_uv(pyproject).fix().returncode == 0
 
 
-def test_inline_table_gives_no_traceback(project):
-    assert "Traceback" not in project.with_uv(APP + "[tool]\nuv = {package = false}\n").fix().out
+def test_inline_table_is_refused_with_the_reason(project):
+    refused = project.with_uv(APP + "[tool]\nuv = {package = false}\n").fix()
+    assert refused.returncode == 1 and "cannot take the table [tool.uv.sources]" in refused.out
+    assert "Traceback" not in refused.out
 
 
 def test_indent_of_an_array_is_kept(project):
@@ -157,11 +160,18 @@ def test_line_for_another_python_does_not_meet_the_gpu_wheel(project):
     assert sum(line.startswith("onnxruntime") for line in out.splitlines()) == 1
 
 
-@pytest.mark.parametrize("key", ["constraint-dependencies", "override-dependencies"])
-def test_setting_of_uv_that_holds_the_gpu_wheel_back_is_changed_or_named(project, key):
-    pyproject = HEAD + 'dependencies = ["ortboot", "onnxruntime-gpu"]\n'
-    done = project.with_uv(pyproject + f'[tool.uv]\n{key} = ["onnxruntime-gpu>=1.27"]\n').fix()
-    assert done.returncode == 0 or key in done.out
+def test_constraint_of_uv_that_holds_the_gpu_wheel_back_is_left_to_other_platforms(project):
+    project.with_uv(GPU_APP + '[tool.uv]\nconstraint-dependencies = ["onnxruntime-gpu>=1.27"]\n')
+    assert project.fix().returncode == 0
+    assert project.installed()["onnxruntime-gpu"] == "1.26.0"
+    assert "onnxruntime-gpu>=1.27; sys_platform != 'linux'" in project.read()
+
+
+def test_override_of_uv_that_holds_the_gpu_wheel_back_is_named(project):
+    project.with_uv(GPU_APP + '[tool.uv]\noverride-dependencies = ["onnxruntime-gpu>=1.27"]\n')
+    before, refused = project.read(), project.fix()
+    assert refused.returncode == 1 and "override-dependencies" in refused.out
+    assert project.read() == before and project.installed()["onnxruntime-gpu"] == "1.32.0"
 
 
 def test_project_that_has_only_groups(project):

@@ -23,12 +23,13 @@ def test_fix_survives_pip_install_of_the_requirements(project, layout):
     assert ("CUDA" if is_fixed else "ExecutionProvider") in project.providers()
 
 
-def test_pyproject_without_a_lock_is_cured_or_named(project):
+def test_pyproject_without_a_lock_is_named_and_the_cure_lasts(project):
     """This is the layout of a project that pip, PDM or Hatch installs."""
     project.write("pyproject.toml", HEAD + 'dependencies = ["onnxruntime"]\n')
     done = project.with_pip("onnxruntime").fix()
+    assert done.returncode == 0 and "pyproject.toml will not give a new environment" in done.out
     project.sh("uv", "pip", "install", "--python", project.python, "-r", "pyproject.toml")
-    assert "CUDA" in project.providers() or "pyproject.toml" in done.out
+    assert "CUDA" in project.providers()
 
 
 def test_uv_pip_sync_of_the_old_list_leaves_an_ort(project):
