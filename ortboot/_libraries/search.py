@@ -7,7 +7,7 @@ from typing import Iterator, Mapping, NamedTuple
 
 from ortboot import _binary
 from ortboot._data import libraries
-from ortboot._system import limits, loader_path, modules
+from ortboot._system import loader_path, modules
 from ortboot._system.host import Host, absolute_path, list_folder, path_entries, version_numbers
 from ortboot._system.ort_install import OrtInstall
 
@@ -62,15 +62,6 @@ class Search:
     def torch_folders(self) -> list[str]:
         """Return the paths from which an installed torch would load its libraries."""
         return [_normalise(folder.path) for folder in self._torch()]
-
-    def unreadable_folders(self) -> list[Folder]:
-        """Return the folders whose permissions keep this user out of a place to be searched."""
-        unreadable: dict[str, Folder] = {}
-        for folder in self._possible_folders():
-            path = limits.unreadable_folder(absolute_path(folder.path))
-            if path:
-                unreadable.setdefault(path, folder._replace(path=path))
-        return list(unreadable.values())
 
     def _possible_folders(self) -> Iterator[Folder]:
         """Yield every folder in the order of the search, whether or not it exists."""
@@ -173,9 +164,8 @@ class Search:
     def _named_folder(self, root: str, source: str) -> list[Folder]:
         """Return the places to try for a named folder, which may hold a toolkit or wheels."""
         root = os.path.expanduser(root)  # A Dockerfile or a .env file leaves "~" as it is.
-        paths = self._layout_folders(root, libraries.TOOLKIT_LAYOUTS) + self._layout_folders(
-            root, libraries.WHEEL_LAYOUTS
-        )
+        paths = self._layout_folders(root, libraries.TOOLKIT_LAYOUTS)
+        paths += self._layout_folders(root, libraries.WHEEL_LAYOUTS)
         parent, name = os.path.split(os.path.normpath(root))
         if name == "nvidia":
             paths += self._layout_folders(parent, libraries.WHEEL_LAYOUTS)
@@ -207,10 +197,7 @@ class Search:
 
 def _newest_first(folder: str, prefix: str) -> list[str]:
     """Return the entries of a folder that start with a prefix, the highest version first."""
-    names = [name for name in list_folder(folder) if name.startswith(prefix)]
-    if not names:
-        # The pattern stays as it is, so that `unreadable_folders` can notice an unreadable parent.
-        return [os.path.join(folder, f"{prefix}*")]
+    names = list_folder(folder, prefix)
     return [os.path.join(folder, name) for name in sorted(names, key=version_numbers, reverse=True)]
 
 
@@ -221,7 +208,5 @@ def _normalise(path: str) -> str:
 
 def _read_rpath(path: str) -> list[str]:
     """Return the folders in a binary's RPATH and RUNPATH, or none if it cannot be read."""
-    try:
-        return loader_path.rpath_folders(path, _binary.read(path))
-    except _binary.BinaryError:
-        return []
+    binary = _binary.read_if_sound(path)
+    return loader_path.rpath_folders(path, binary) if binary else []

@@ -157,7 +157,7 @@ def file_stamp(path: str) -> tuple[int, ...]:
     """Return a value that changes when a file is replaced, or () if the file is not there."""
     try:
         status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except OSError:
         return ()
     return status.st_ino, status.st_mtime_ns
 
@@ -263,7 +263,7 @@ def _with_rtx_plugin(ort: OrtInstall, host: Host) -> OrtInstall:
     except _UnusableFile:
         return ort  # Registering the plugin will report this, and CUDA does not depend on it.
     name = next((name for name in linked if family_of(name) == "cudart"), "")
-    copies = [copy for copy in list_folder(folder) if name and copy.startswith(name)]
+    copies = list_folder(folder, name) if name else ()
     bundled = os.path.join(folder, copies[0]) if copies else ""
     return ort._replace(rtx_cudart=name, rtx_bundled_cudart=bundled)
 
