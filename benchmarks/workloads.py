@@ -10,11 +10,15 @@ SHAPES = {
 }
 # These take a line of text as an OCR model does: 48 pixels high, and of any width.
 ANY_WIDTH = {"resnet50-wide": (1, 3, 48, 160), "mobilenet-wide": (1, 3, 48, 160)}
-ANY_BATCH = {"resnet50-batches": (1, 3, 224, 224)}
+ANY_BATCH = {"resnet50-batches": (1, 3, 224, 224), "mlp": (1, 256)}
 QUANTISED = "encoder-int8"
 # This has the sizes of all-MiniLM-L6-v2, and takes any batch of up to 512 tokens.
 BERT = "bert"
 VOCABULARY, WIDTH, HEADS, LAYERS, MAX_TOKENS = 30522, 384, 12, 6, 512
+# This has the sizes of GPT-2, and takes and gives a key and a value for each layer.
+DECODER = "decoder"
+DECODER_WIDTH, DECODER_LAYERS = 768, 12
+CACHES = [f"{kind}_{layer}" for layer in range(DECODER_LAYERS) for kind in ("key", "value")]
 
 
 def export(name, folder):
@@ -30,6 +34,8 @@ def export(name, folder):
             _quantise(export("encoder", folder), partial)
         elif name == BERT:
             _write_bert(partial)
+        elif name == DECODER:
+            _write_decoder(partial)
         else:
             _write(name, partial)
     os.replace(partial, path)
@@ -98,12 +104,70 @@ def _write_bert(path):
     )
 
 
+def decoder_feed(past):
+    """Return one token for the decoder, and a cache of so many earlier ones."""
+    import numpy
+
+    cache = numpy.zeros((1, HEADS, past, DECODER_WIDTH // HEADS), "float32")
+    return {"input_ids": numpy.ones((1, 1), "int64"), **{f"past_{name}": cache for name in CACHES}}
+
+
+def _write_decoder(path):
+    import torch
+    from torch import nn
+
+    width = DECODER_WIDTH
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
+            self.expand, self.reduce = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+            self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+
+        def forward(self, x, past_key, past_value):
+            parts = self.project(self.norms[0](x)).split(width, -1)
+            query, key, value = (p.view(1, 1, HEADS, -1).transpose(1, 2) for p in parts)
+            key, value = torch.cat([past_key, key], 2), torch.cat([past_value, value], 2)
+            scores = query @ key.transpose(2, 3) * (width // HEADS) ** -0.5
+            x = x + self.merge((scores.softmax(-1) @ value).transpose(1, 2).reshape(1, 1, width))
+            return x + self.reduce(nn.functional.gelu(self.expand(self.norms[1](x)))), key, value
+
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = nn.Embedding(VOCABULARY, width)
+            self.layers = nn.ModuleList(Layer() for _ in range(DECODER_LAYERS))
+
+        def forward(self, input_ids, *past):
+            x, present = self.words(input_ids), []
+            for layer, key, value in zip(self.layers, past[::2], past[1::2]):
+                x, *caches = layer(x, key, value)
+                present += caches
+            return x @ self.words.weight.T, *present
+
+    torch.manual_seed(0)
+    feed, outputs = decoder_feed(past=8), ["logits", *(f"present_{name}" for name in CACHES)]
+    torch.onnx.export(
+        Decoder().eval(),
+        tuple(map(torch.from_numpy, feed.values())),
+        path,
+        input_names=list(feed),
+        output_names=outputs,
+        dynamic_axes={name: {2: "past"} for name in list(feed)[1:]},
+        dynamo=False,
+    )
+
+
 def _module(name):
     import torch
     import torchvision
 
     if name == "conv":
         return torch.nn.Conv2d(3, 16, 3)
+    if name == "mlp":
+        layers = [(torch.nn.Linear(256, 256), torch.nn.Tanh()) for _ in range(3)]
+        return torch.nn.Sequential(*(each for layer in layers for each in layer))
     if name == "upscaler":
         first, last = torch.nn.Conv2d(3, 32, 3, padding=1), torch.nn.Conv2d(32, 12, 3, padding=1)
         return torch.nn.Sequential(first, torch.nn.ReLU(), last, torch.nn.PixelShuffle(2))

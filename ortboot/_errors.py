@@ -242,7 +242,8 @@ def warn(warning: Warning) -> None:
     """Issue a warning that points at the first line outside ortboot and ONNX Runtime."""
     frame, level = sys._getframe(), 1
     while frame.f_back:
-        if not frame.f_globals.get("__name__", "").startswith(("ortboot.", "onnxruntime.")):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("ortboot.", "onnxruntime.")) and module != "contextlib":
             break
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)

@@ -28,7 +28,7 @@ SIGNATURES = {
     "providers": "(device_id=0, *, fallback=None, **options)",
     "require_gpu": "(session, device_id=None)",
     "is_available": "(device_id=0)",
-    "warm_up": "(device_id=0)",
+    "warm_up": "(device_id=None)",
     "patch": "(device_id=None, *, override_cpu=False, provider_options=None, fallback=None, "
     "search_paths=(), keep_memory=False)",
     "unpatch": "()",

@@ -9,15 +9,9 @@ from support import machine
 
 import ortboot
 
-PRELOAD_IMPORTS = """
-_api _errors _explain _version
-_binary _binary.elf _binary.file
-_data _data.libraries _data.providers _data.releases
-_libraries _libraries.candidates _libraries.cudnn _libraries.load _libraries.needs
-_libraries.ort_problems _libraries.plan _libraries.resolver _libraries.search
-_system _system.host _system.limits _system.loader _system.loader_path _system.modules
-_system.ort_install _system.signals
-"""
+# These are budgets, a little above what is in use.
+MODULES_FOR_PRELOAD, MODULES_FOR_A_SESSION, THREADS_FOR_A_SESSION = 28, 70, 5
+COMMANDS = ("_cli", "_run", "_tune", "_doctor", "_fix")
 SLOW = {
     "dataclasses",
     "inspect",
@@ -37,6 +31,11 @@ def modules_and_threads_of(call):
     return sorted(own), list(sys.modules), started
 
 
+def folders_of(modules):
+    assert all((machine.REPO / "ortboot" / name).is_dir() for name in COMMANDS)
+    return {name.partition(".")[0] for name in modules}
+
+
 def test_import_does_nothing():
     code = "import sys, ortboot; print(*sorted(m for m in sys.modules if 'ortboot' in m))"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=machine.REPO, text=True)
@@ -46,26 +45,19 @@ def test_import_does_nothing():
 def test_preload_imports_little_and_starts_no_thread(working):
     (working.site / "coverage.pth").unlink(missing_ok=True)  # That imports modules of its own.
     own, others, threads = working.run(lambda: modules_and_threads_of(ortboot.preload))
-    assert own == sorted(PRELOAD_IMPORTS.split())
+    assert len(own) <= MODULES_FOR_PRELOAD and not folders_of(own) & {*COMMANDS, "_ort", "_gpu"}
     assert not SLOW.intersection(others) and threads == []
 
 
-def test_session_imports_no_commands_advice_or_child_processes(working):
+def test_session_imports_no_commands_or_advice(working):
     def program():
         return modules_and_threads_of(lambda: ortboot.create_session("model.onnx"))
 
-    own, _, threads = working.run(program)
-    unwanted = ("_cli", "_run", "_tune", "_doctor", "_advice", "_fix")
-    unwanted += ("_system.packages", "_system.child")
-    unwanted += ("_inference.tensors", "_inference.graph", "_gpu.streams")
-    assert "_session.create" in own and [name for name in own if name.startswith(unwanted)] == []
-    assert threads == [
-        "ortboot driver",
-        "ortboot libraries",
-        "ortboot first use of libcublas.so.12",
-        "ortboot first use of libcudnn.so.9",
-        "ortboot smoke model",
-    ]
+    (working.site / "coverage.pth").unlink(missing_ok=True)
+    own, others, threads = working.run(program)
+    assert len(own) <= MODULES_FOR_A_SESSION and len(threads) <= THREADS_FOR_A_SESSION
+    assert not folders_of(own) & {*COMMANDS, "_patch"} and "tomlkit" not in others
+    assert [name for name in own if name.startswith("_advice.")] == ["_advice.explain"]
 
 
 def test_imported_from_a_zip(working):

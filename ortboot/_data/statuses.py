@@ -221,7 +221,10 @@ STARTUP_PROBLEMS = {
     OPERATING_SYSTEM: Problem(
         "driver-broken",
         "The system refused the driver a resource.",
-        ("In a sandbox, allow it /dev/nvidia*, /proc and Unix sockets.",),
+        (
+            "In a sandbox, allow it /dev/nvidia*, /proc and Unix sockets.",
+            "It also opens about 35 files, so look at `ulimit -n`.",
+        ),
     ),
     NOT_FOUND: Problem(
         "driver-broken",

@@ -28,8 +28,8 @@ from ortboot._doctor.report import (
 )
 from ortboot._errors import Failure, Problem, is_waived, waiver_note
 from ortboot._gpu import devices, driver
-from ortboot._gpu.target import Target, this_python
-from ortboot._libraries import compatibility, load, restart
+from ortboot._gpu.target import Gpu, Target, this_python
+from ortboot._libraries import load, restart
 from ortboot._libraries.plan import Resolution
 from ortboot._libraries.search import Search
 from ortboot._ort import runtime
@@ -135,22 +135,10 @@ class _Examination:
         if self._target.system not in DRIVER_NAMES:
             return
         with self._check("checking the driver"):
-            info = driver.info()
-            self._target = self._target._replace(driver=info)
-            cuda = "{}.{}".format(*info.cuda) if info.cuda else None
-            self._update_report(driver=DriverInfo(driver_release(info.path), cuda, info.path))
-            self._add(compatibility.driver_problems(self._resolution, self._target))
-        if self._target.driver is None:
-            return
-
-        with self._check("starting the driver"):
-            gpus = devices.list_gpus()
-            facts = [GpuInfo(g.id, g.name, g.capability, uuid=g.uuid or None) for g in gpus]
-            self._update_report(gpus=tuple(facts))
-            if device_id >= len(gpus):
-                raise Failure(compatibility.no_such_gpu(device_id, gpus, os.environ))
-            self._target = self._target.with_gpus(gpus, device_id)
-            self._add(compatibility.gpu_problems(self._resolution, self._target))
+            for target, gpus, problems in checks.examine_driver(self._resolution, device_id):
+                self._target, self._report = target, _with_driver(self._report, target, gpus)
+                self._add(problems)
+                child.report_progress("starting the driver", self.findings())
         if self._target.gpu is not None:
             with self._check("starting the GPU"):
                 devices.start_gpu(device_id)
@@ -247,6 +235,16 @@ class _Examination:
     def _update_report(self, **facts: Any) -> None:
         """Set attributes of the report."""
         self._report = dataclasses.replace(self._report, **facts)
+
+
+def _with_driver(report: Report, target: Target, gpus: Iterable[Gpu]) -> Report:
+    assert target.driver
+    path, cuda = target.driver.path, target.driver.cuda
+    return dataclasses.replace(
+        report,
+        driver=DriverInfo(driver_release(path), "{}.{}".format(*cuda) if cuda else None, path),
+        gpus=tuple(GpuInfo(g.id, g.name, g.capability, uuid=g.uuid or None) for g in gpus),
+    )
 
 
 def _with_memory(gpu: GpuInfo) -> GpuInfo:

@@ -19,7 +19,7 @@ import numpy
 from ortboot._data.providers import ELEMENT_TYPES
 from ortboot._errors import bad_option
 from ortboot._inference import streams
-from ortboot._inference.call import is_tensor
+from ortboot._inference.runner import is_tensor
 from ortboot._inference.streams import DEFAULT_STREAM
 
 # The kernels of ONNX Runtime and cuDNN count on the alignment that cudaMalloc gives.
@@ -53,6 +53,16 @@ class Tensor(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * ELEMENT_TYPES[self.dtype].size
 
+    def is_fit_for_kernels(self) -> bool:
+        """Return whether the elements lie in order, from an aligned address."""
+        if self.strides:
+            step = ELEMENT_TYPES[self.dtype].size
+            for count, stride in zip(self.shape[::-1], self.strides[::-1]):
+                if count > 1 and stride != step:
+                    return False
+                step *= count
+        return self.address != 0 and self.address % ALIGNMENT == 0
+
 
 class Torch:
     """torch, on one device. `gpu` is that device's number if it is one of CUDA's."""
@@ -70,9 +80,11 @@ class Torch:
             array = array.detach().cpu().resolve_neg()
             if dtype in DTYPE_NAMES.values():
                 return array.numpy()
-        if not array.is_contiguous() or array.data_ptr() % ALIGNMENT or array.is_neg():
+        address = array.data_ptr()
+        if address % ALIGNMENT or not array.is_contiguous() or array.is_neg():
             array = array.detach().clone(memory_format=self._torch.contiguous_format)
-        return Tensor(array.data_ptr(), array.shape, dtype, self.gpu, array)
+            address = array.data_ptr()
+        return Tensor(address, array.shape, dtype, self.gpu, array)
 
     def from_numpy(self, array: Any, dtype: str) -> Any:
         """Return an array of the library's with these values. It may share their memory."""
@@ -165,9 +177,11 @@ _cupy_on = functools.lru_cache(maxsize=None)(CuPy)
 
 def library_of(value: Any) -> Library | None:
     """Return the library of a value, or None if that is one which ONNX Runtime has to judge."""
-    if _is_instance(value, "torch", "Tensor"):
+    torch_tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(value, torch_tensor):
         return _torch_on(value.device)
-    if _is_instance(value, "cupy", "ndarray"):
+    cupy_array: Any = getattr(sys.modules.get("cupy"), "ndarray", ())
+    if isinstance(value, cupy_array):
         return _cupy_on(value.device.id)
     return STANDARD if is_tensor(value) else None
 
@@ -185,16 +199,18 @@ def to_numpy(array: Any, stream: int = DEFAULT_STREAM) -> Any:
         memory = numpy.empty(sum(map(abs, reaches)) + dtype.itemsize, "uint8")
         result = numpy.ndarray(array.shape, dtype, memory, -first, array.strides)
     if array.gpu is None:
-        ctypes.memmove(memory.ctypes.data, array.address + first, memory.nbytes)
+        ctypes.memmove(address_of(memory), array.address + first, memory.nbytes)
     else:
         with streams.using(array.gpu):
-            streams.copy(memory.ctypes.data, array.address + first, memory.nbytes, stream)
+            streams.copy(address_of(memory), array.address + first, memory.nbytes, stream)
             streams.wait_for(stream)
     return result
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+def address_of(array: Any) -> int:
+    """Return where a NumPy array starts. Its attribute `ctypes` fails while Python is exiting."""
+    address: int = array.__array_interface__["data"][0]
+    return address
 
 
 def _require_known(dtype: str, library: str) -> Any:

@@ -5,22 +5,19 @@ A graph fixes addresses, and ONNX Runtime does not tell those of a binding's inp
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
 from ortboot._data.providers import DTYPES_BY_ORT_NAME, ELEMENT_TYPES
 from ortboot._inference import streams
 from ortboot._inference.arrays import DTYPE_NAMES, Tensor
-from ortboot._inference.tensors import NO_WAIT_ENTRY
 from ortboot._ort import private, runtime
-from ortboot._ort.construct import run_entry
 
 if TYPE_CHECKING:
-    from ortboot._inference.graphs import Graphs
-    from ortboot._ort.protocols import RunOptions, Session
+    from ortboot._inference.runner import Signature
+    from ortboot._ort.protocols import Session
 
-GRAPH_ID_ENTRY, NO_GRAPH_ID = "gpu_graph_id", "-1"
 # These change nothing that is bound. Any other method that is not overridden below may.
 READING_METHODS = frozenset(
     (
@@ -36,16 +33,17 @@ OrtBinding: Any = runtime.imported().IOBinding
 class IOBinding(OrtBinding):  # type: ignore[misc]
     """An onnxruntime.IOBinding whose runs can be replayed, if all that it binds is on the GPU."""
 
-    def __init__(self, session: Session, graphs: Graphs) -> None:
+    def __init__(self, session: Session, signature: Signature) -> None:
         super().__init__(session)
-        self._graphs: Graphs | None = graphs
+        # This tells whose binding it is, for as long as the notes can be trusted.
+        self._signature: Signature | None = signature
         self._inputs: dict[str, Tensor | None] = {}
         self._outputs: dict[str, None] = {}  # These are in the order of `get_outputs`.
 
     def __getattribute__(self, name: str) -> Any:
         is_known = name[0] == "_" or name in READING_METHODS or name in vars(IOBinding)
         if not is_known and hasattr(OrtBinding, name):
-            self._graphs = None
+            self._signature = None
         return super().__getattribute__(name)
 
     def bind_input(
@@ -92,27 +90,23 @@ class IOBinding(OrtBinding):  # type: ignore[misc]
         super().clear_binding_outputs()
 
 
-def run(
-    graphs: Graphs, inherited: Callable[..., None], binding: Any, run_options: RunOptions | None
-) -> None:
-    """Run a binding of a session with graphs, and replay it if it is known what that takes."""
-    is_stopped = run_options is not None and run_options.terminate
-    wants_graph = not is_stopped and run_entry(run_options, GRAPH_ID_ENTRY) != NO_GRAPH_ID
-    if not is_stopped and run_entry(run_options, NO_WAIT_ENTRY) == "1":
-        run_options = None  # Replays have another stream, and must not overtake this run.
-    if not (wants_graph and type(binding) is IOBinding and binding._graphs is graphs):
-        return inherited(binding, run_options)
-
+def bound_tensors(
+    binding: Any, signature: Signature, gpu: int
+) -> tuple[dict[str, Tensor], dict[str, Tensor]] | None:
+    """Return a binding's inputs and outputs, or None unless all are known to be on that GPU."""
+    if type(binding) is not IOBinding or binding._signature is not signature:
+        return None
     # An output that was bound without memory gets some in its first run.
     values = private.native_binding(binding).get_outputs()
-    inputs, outputs = dict(binding._inputs), dict(zip(binding._outputs, map(_tensor_of, values)))
-    on_the_gpu = all(
-        each and each.gpu == graphs.gpu for each in (*inputs.values(), *outputs.values())
+    inputs: Any = dict(binding._inputs)
+    outputs: Any = dict(zip(binding._outputs, map(_tensor_of, values)))
+    tensors = [*inputs.values(), *outputs.values()]
+    on_the_gpu = all(each and each.address and each.gpu == gpu for each in tensors)
+    return (
+        (inputs, outputs)
+        if on_the_gpu and outputs and inputs.keys() == signature.required
+        else None
     )
-    is_whole = inputs.keys() == graphs.signature.required and len(outputs) == len(values) > 0
-    if not (on_the_gpu and is_whole):
-        return inherited(binding, run_options)
-    return graphs.run_bound(inputs, outputs, lambda: inherited(binding, run_options))  # type: ignore[arg-type]
 
 
 def _tensor_of(value: Any) -> Tensor | None:

@@ -11,6 +11,8 @@ Whoever finds it taken uses the caller's session, which is an ordinary one.
 
 from __future__ import annotations
 
+import functools
+import sys
 import threading
 from contextlib import contextmanager
 from itertools import accumulate
@@ -22,18 +24,20 @@ from ortboot._data.providers import CUDA, STREAM_OPTION, TENSORRT
 from ortboot._errors import Failure, log
 from ortboot._inference import arrays, graph_rules, memory, replay, streams, tensors
 from ortboot._inference.arrays import ALIGNMENT, DTYPE_NAMES, STANDARD, Tensor
-from ortboot._inference.call import Signature
+from ortboot._inference.binding import IOBinding, bound_tensors
 from ortboot._inference.graph_rules import GraphCache, Key, ModelFacts
 from ortboot._inference.replay import CannotReplay, Replay, Sample
+from ortboot._inference.runner import Signature
 from ortboot._inference.streams import Buffer, Stream
 from ortboot._ort import failures, placement, private, runtime, state
+from ortboot._ort.construct import run_entry
 from ortboot._ort.model import describe
 from ortboot._system.signals import defer_signals
 
 if TYPE_CHECKING:
-    from ortboot._inference.call import Call
+    from ortboot._inference.runner import Call
     from ortboot._ort.placement import PlacedNodes
-    from ortboot._ort.protocols import Session
+    from ortboot._ort.protocols import RunOptions, Session
     from ortboot._ort.request import SessionRequest
 
 RUNS_BEFORE_CAPTURE, RUNS_OPTION = 2, "min_num_runs_before_cuda_graph_capture"
@@ -49,6 +53,7 @@ REFUSAL_PHRASES = (
     "raph capture",
 )
 LOCK_WAIT_SECONDS = 0.02  # This is long enough for a replay to end, but not for a capture.
+GRAPH_ID_ENTRY, NO_GRAPH_ID = "gpu_graph_id", "-1"
 GPU_MEMORY_NAME = "Cuda"
 
 
@@ -82,11 +87,9 @@ class Graphs:
         key = _key_of(call)
         if key is None:
             return run_without_graph(call)
-        if self._cache.get(key) and not self._lock.locked():
-            with self._lock:
-                graph = self._cache.graphs.get(key)
-                if graph:
-                    return self._replay(graph, call)
+        replayed = self._if_free(key, self._replay_run, call)
+        if replayed is not None:
+            return replayed
 
         results = run_without_graph(call)
         if key in self._cache.graphs or call.feed.keys() != self.signature.required:
@@ -98,25 +101,29 @@ class Graphs:
                     self._capture_run(key, call, results)
         return results
 
-    def run_bound(
-        self,
-        inputs: Mapping[str, Tensor],
-        outputs: Mapping[str, Tensor],
-        run_without_graph: Callable[[], object],
+    def new_binding(self, session: Session) -> IOBinding:
+        """Return an IO binding whose runs can be replayed."""
+        return IOBinding(session, self.signature)
+
+    def run_binding(
+        self, inherited: Callable[..., None], iobinding: Any, run_options: RunOptions | None = None
     ) -> None:
-        """Do the same for an IO binding. Its graph serves only while these addresses are bound."""
+        """Do as `run` does for an IO binding, whose graph serves while the same memory is bound."""
+        is_stopped = run_options is not None and run_options.terminate
+        wants_graph = not is_stopped and run_entry(run_options, GRAPH_ID_ENTRY) != NO_GRAPH_ID
+        if not is_stopped and run_entry(run_options, tensors.NO_WAIT_ENTRY) == "1":
+            run_options = None  # Replays have another stream, and must not overtake this run.
+        run_without_graph = functools.partial(inherited, iobinding, run_options)
+        bound = bound_tensors(iobinding, self.signature, self.gpu) if wants_graph else None
+        if bound is None:
+            run_without_graph()
+            return
+
+        inputs, outputs = bound
         shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
         key = Key(shapes, (*inputs.items(), *outputs.items()))
-        if self._cache.get(key) and not self._lock.locked():
-            with self._lock, streams.using(self.gpu):
-                graph = self._cache.graphs.get(key)
-                if graph:
-                    self._wait_for_caller()
-                    try:
-                        graph.launch()
-                    finally:
-                        streams.wait_for(self._stream.handle)
-                    return
+        if self._if_free(key, self._replay_bound) is not None:
+            return
 
         with self._turn_to_capture(key) as is_granted:
             if not is_granted:
@@ -143,22 +150,41 @@ class Graphs:
         finally:
             self._lock.release()
 
-    def _replay(self, graph: Replay, call: Call) -> list[Any]:
+    def _if_free(self, key: Key, use: Callable[..., list[Any]], *more: object) -> list[Any] | None:
+        """Use a key's graph. Return None if there is none, or if it is busy or fails."""
+        if self._cache.get(key) is None or self._lock.locked():
+            return None
+        with self._lock:
+            graph = self._cache.graphs.get(key)
+            try:
+                with streams.using(self.gpu):
+                    self._wait_for_caller()
+                    return use(graph, *more) if graph else None
+            except Failure as failure:  # If a run fails too, it raises ONNX Runtime's own error.
+                log(f"a replay has failed: {failure}")
+                return None
+
+    def _replay_run(self, graph: Replay, call: Call) -> list[Any]:
         """Replay with a call's values. One stream keeps it behind any that was interrupted."""
         stream, dense = self._stream.handle, []
-        with streams.using(self.gpu):
-            self._wait_for_caller()
-            for name, target in graph.inputs.items():
-                value = call.feed[name]
-                if isinstance(value, Tensor):
-                    address = value.address
-                else:
-                    dense.append(numpy.ascontiguousarray(value))  # It has to outlive its copy.
-                    address = dense[-1].ctypes.data
-                streams.copy(target.address, address, value.nbytes, stream)
-            graph.launch()
+        for name, target in graph.inputs.items():
+            value = call.feed[name]
+            if isinstance(value, Tensor):
+                address = value.address
+            else:
+                dense.append(numpy.ascontiguousarray(value))  # It has to outlive its copy.
+                address = arrays.address_of(dense[-1])
+            streams.copy(target.address, address, value.nbytes, stream)
+        graph.launch()
         outputs = [graph.outputs[name] for name in call.names or graph.outputs]
         return tensors.deliver(outputs, call.library or STANDARD, stream)
+
+    def _replay_bound(self, graph: Replay) -> list[Any]:
+        try:
+            graph.launch()
+        finally:  # Even after Ctrl-C, the caller may free its memory next.
+            streams.wait_for(self._stream.handle)
+        return []
 
     def _wait_for_caller(self) -> None:
         if self._callers_stream:
@@ -167,7 +193,8 @@ class Graphs:
     @contextmanager
     def _turn_to_capture(self, key: Key) -> Iterator[bool]:
         """Yield whether to capture a key now. If so, the block is alone and Ctrl-C waits for it."""
-        if self._has_given_up or self._lock.locked() or key in self._cache.graphs:
+        is_done = self._has_given_up or key in self._cache.graphs or sys.is_finalizing()
+        if is_done or self._lock.locked():
             yield False
             return
         with self._lock:
@@ -232,7 +259,7 @@ class Graphs:
     def _warn_once(self, reason: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn_of_no_graph(self._name, reason)
+            placement.warn_of_no_graph(self._name, reason)
 
 
 def why_no_graph(session: Session, nodes: PlacedNodes) -> str:
@@ -249,11 +276,6 @@ def why_no_graph(session: Session, nodes: PlacedNodes) -> str:
             cpu_outputs=_on_the_cpu(session.get_outputs(), session.get_output_memory_infos()),
         )
     return graph_rules.why_no_graph(facts)
-
-
-def warn_of_no_graph(name: str, reason: str) -> None:
-    """Issue the SlowModelWarning of a model that does without the graphs that were asked for."""
-    placement.warn_of(name, f"runs without a CUDA graph, as {reason}.")
 
 
 def _on_the_cpu(arguments: Sequence[Any], memories: Sequence[Any]) -> list[str]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import time
-from ctypes import byref, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 from typing import TYPE_CHECKING, Any, Iterable, Mapping
 
 from ortboot._data.providers import CUDA, GRAPH_OPTIONS, STREAM_OPTION
@@ -32,7 +33,8 @@ SOON_SECONDS = 60
 IDLE_SECONDS = 0.02
 # The pause after each probe that finds it busy is twice the last, so this many last for days.
 PROBES, FIRST_PAUSE_SECONDS = 24, 0.01
-EMPTY_MODULE = b".version 6.0\n.target sm_30\n.address_size 64\n"
+CU_JIT_INPUT_PTX = 1
+EMPTY_PTX = b".version 6.0\n.target sm_30\n.address_size 64\n"
 
 
 class ReleasePolicy:
@@ -101,14 +103,16 @@ class IdleProbe:
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
         self._modules: list[c_void_p] = []
+        self._image: c_void_p | None = None
         self._next_try = 0.0
 
     def prepare(self) -> None:
         """Fill the stock. A module that fails to load will make the GPU seem idle."""
         with streams.freeing(self._gpu):
+            self._image = self._image or _compile_empty_module()
             while len(self._modules) < PROBES:
                 module = c_void_p()
-                driver.call("cuModuleLoadData", byref(module), EMPTY_MODULE)
+                driver.call("cuModuleLoadData", byref(module), self._image)
                 self._modules.append(module)
         self._next_try = 0.0
 
@@ -124,6 +128,8 @@ class IdleProbe:
 
     def wait(self, timeout: float = math.inf) -> bool:
         """Wait for the work that is queued on the GPU, and return whether it is seen to be done."""
+        if sys.is_finalizing():  # A new thread would never start.
+            return False
         try:
             module = self._modules.pop()
         except IndexError:
@@ -185,6 +191,15 @@ def has_graph_of_orts(session: Session) -> bool:
     options = session.get_provider_options()
     switches = (options.get(provider, {}).get(name) for provider, name in GRAPH_OPTIONS.items())
     return any(switch in ("1", "True", "true") for switch in switches)
+
+
+def _compile_empty_module() -> c_void_p:
+    """Return an empty module's image for the current GPU. Each compilation takes milliseconds."""
+    linker, image, size = c_void_p(), c_void_p(), c_size_t(len(EMPTY_PTX) + 1)
+    driver.call("cuLinkCreate_v2", 0, None, None, byref(linker))
+    driver.call("cuLinkAddData_v2", linker, CU_JIT_INPUT_PTX, EMPTY_PTX, size, None, 0, None, None)
+    driver.call("cuLinkComplete", linker, byref(image), byref(size))
+    return image  # It belongs to the linker, which is therefore kept.
 
 
 def _may_be_captured(session: Session) -> bool:

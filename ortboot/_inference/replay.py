@@ -194,7 +194,7 @@ def write(targets: Sequence[Tensor], values: Sequence[Any], stream: Stream) -> N
     """Copy NumPy arrays into tensors on the GPU, and wait until that is done."""
     dense = [numpy.ascontiguousarray(value) for value in values]
     for target, value in zip(targets, dense):
-        streams.copy(target.address, value.ctypes.data, value.nbytes, stream.handle)
+        streams.copy(target.address, arrays.address_of(value), value.nbytes, stream.handle)
     streams.wait_for(stream.handle)
 
 

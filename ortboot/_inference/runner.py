@@ -10,29 +10,80 @@ import functools
 import threading
 import weakref
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
-from ortboot._data.providers import CONVOLUTIONS, CUDA
-from ortboot._errors import Failure, bad_option, log
+from numpy import ndarray
+
+from ortboot._data.providers import CONVOLUTIONS, CUDA, DTYPES_BY_ORT_NAME
+from ortboot._errors import Failure, bad_option, is_ort_class, log
 from ortboot._inference import memory, shapes
-from ortboot._inference.call import Call, Signature, has_tensors
 from ortboot._ort import construct, failures, placement, private, runtime
 from ortboot._ort.model import describe
+from ortboot._ort.placement import warn_of_no_graph
 from ortboot._system import modules
 
 if TYPE_CHECKING:
+    from ortboot._inference.arrays import Library
     from ortboot._inference.graphs import Graphs
     from ortboot._ort.placement import PlacedNodes
-    from ortboot._ort.protocols import Native, Session
+    from ortboot._ort.protocols import Native, RunOptions, Session
     from ortboot._ort.request import SessionRequest
-
-    Run = Callable[[Call], Sequence[Any]]
 
 # torch and CuPy each have a class of this name, and raise it if they cannot allocate an output.
 OUT_OF_MEMORY_CLASS = "OutOfMemoryError"
 
 # A WeakKeyDictionary would run Python code as a session ends, where Ctrl-C is swallowed.
 _runners: dict[weakref.ref[Native], Runner] = {}
+
+
+class Call(NamedTuple):
+    """The arguments of `run`, and the means to answer it.
+
+    Attributes:
+        native: The native session.
+        inherited: The bound method that plain ONNX Runtime would have called.
+        library: The library that is to own the outputs, once the feed's tensors have been read.
+    """
+
+    native: Native
+    inherited: Callable[..., Sequence[Any]]
+    names: Sequence[str] | None
+    feed: Mapping[str, Any]
+    run_options: RunOptions | None
+    library: Library | None = None
+
+
+class Signature(NamedTuple):
+    """A model's inputs and outputs.
+
+    Attributes:
+        inputs: The dtype of each input, or None for one that is not a tensor of ordinary numbers.
+        outputs: The same for each output.
+        required: The inputs that have no default in the model.
+    """
+
+    inputs: Mapping[str, str | None]
+    outputs: Mapping[str, str | None]
+    required: frozenset[str]
+
+    @classmethod
+    def of(cls, session: Session) -> Signature:
+        """Read the signature of a session's model."""
+        return cls(
+            _dtypes_of([*session.get_inputs(), *session.get_overridable_initializers()]),
+            _dtypes_of(session.get_outputs()),
+            frozenset(each.name for each in session.get_inputs()),
+        )
+
+    def can_bind(self, call: Call) -> bool:
+        """Return whether IO binding would answer a call as `run` does, given arrays in the feed."""
+        # Only `run` applies the LoRA adapters of the options, which fill in the other inputs.
+        needed = self.required if call.run_options is None else self.inputs.keys()
+        return (
+            call.feed.keys() >= needed
+            and all(map(self.inputs.get, call.feed))
+            and all(map(self.outputs.get, call.names or self.outputs))
+        )
 
 
 class Runner:
@@ -46,19 +97,29 @@ class Runner:
 
     def run(self, call: Call) -> Sequence[Any]:
         """Answer a call, or raise a Failure or an exception of ONNX Runtime's."""
-        if not has_tensors(call.feed):
-            return self._answer(call, Call.run_inherited)
-        from ortboot._inference import tensors
+        for value in call.feed.values():
+            if type(value) is not ndarray and is_tensor(value):
+                return self._run_tensors(call)
+        return self._answer(call)
 
+    def _run_tensors(self, call: Call) -> Sequence[Any]:
         if not private.is_orts_own(call.inherited):
             with suppress(Exception):  # Somebody's wrapper may know what to do with tensors.
-                return call.run_inherited()
-        call = tensors.accept(call, self._signature, self.gpu)
-        return self._answer(call, functools.partial(tensors.run, self._signature, self.gpu))
+                return self._run_model(call)
+        return self._answer(_tensors().accept(call, self._signature, self.gpu))
 
-    def _answer(self, call: Call, run: Run) -> Sequence[Any]:
-        """Answer a call whose feed has been read, given the function that runs the model on it."""
-        return run(call)
+    def _run_model(self, call: Call) -> Sequence[Any]:
+        """Run the model on a feed whose tensors, if it has any, have been accepted."""
+        _, inherited, names, feed, run_options, library = call
+        if library:
+            outputs: Sequence[Any] = _tensors().run(call, self._signature, self.gpu)
+            return outputs
+        # A wrapper may lack the last parameter.
+        return (
+            inherited(names, feed) if run_options is None else inherited(names, feed, run_options)
+        )
+
+    _answer = _run_model
 
 
 class GpuRunner(Runner):
@@ -90,16 +151,11 @@ class GpuRunner(Runner):
     def run(self, call: Call) -> Sequence[Any]:
         """Answer a call, and then give memory back if that is due."""
         try:
-            outputs = failures.retry_during_capture(super().run, call)
+            outputs = Runner.run(self, call)
         except Exception as error:
-            if not failures.is_out_of_memory(error) and type(error).__name__ != OUT_OF_MEMORY_CLASS:
+            if not _may_pass(error):
                 raise
-            log(f"freeing memory and trying again after: {error}")
-            failures.release_frames(error)
-            free_memory(self.gpu, error, own=call.native)
-            outputs = None
-        if outputs is None:
-            outputs = self._run_again(call)
+            outputs = self._run_again(call, error)
 
         policy = self._policy
         is_due = policy and policy.is_due_after(memory.size_of(call.feed, outputs))
@@ -110,17 +166,18 @@ class GpuRunner(Runner):
 
     def release_memory(self, native: Native) -> None:
         """Give back what the session is not using, unless that could do harm."""
-        if self.graphs:
-            self.graphs.release_memory()
+        if graphs := self.graphs:
+            graphs.release_memory()
         self._arena.shrink(native)
 
-    def _answer(self, call: Call, run: Run) -> Sequence[Any]:
-        if self.graphs and private.is_orts_own(call.inherited):  # A wrapper has to see every call.
-            return self.graphs.run(call, functools.partial(self._run_without_graph, run))
-        return self._run_without_graph(run, call)
+    def _answer(self, call: Call) -> Sequence[Any]:
+        graphs = self.graphs
+        if graphs and private.is_orts_own(call.inherited):  # A wrapper has to see every call.
+            return graphs.run(call, self._run_without_graph)
+        return self._run_without_graph(call)
 
-    def _run_without_graph(self, run: Run, call: Call) -> Sequence[Any]:
-        outputs = run(call)
+    def _run_without_graph(self, call: Call) -> Sequence[Any]:
+        outputs = self._run_model(call)
         if self._has_graph_of_orts and not outputs:
             raise bad_option(
                 "ONNX Runtime has replayed a CUDA graph of its own, which gives run() no outputs.",
@@ -139,14 +196,24 @@ class GpuRunner(Runner):
             self._plans = None
         placement.warn_of(self._name, shapes.advice(plans.capacity))
 
-    def _run_again(self, call: Call) -> Sequence[Any]:
-        """Run a call for which memory has been freed, and explain it if that was not enough."""
+    def _run_again(self, call: Call, first_error: Exception) -> Sequence[Any]:
+        """Run a call again after freeing any memory that it lacked, and explain a second lack."""
+        log(f"trying again after: {first_error}")
+        failures.release_frames(first_error)
+        if not failures.is_capture_conflict(first_error):
+            free_memory(self.gpu, first_error, own=call.native)
         try:
             return failures.retry_during_capture(super().run, call)
         except Exception as error:
             if not failures.is_out_of_memory(error):
                 raise
             failures.release_frames(error)
+            if self.graphs and failures.ARENA_AT_ITS_LIMIT not in str(error):
+                self.graphs = None
+                warn_of_no_graph(
+                    self._name, "the GPU has no room for the second copy that one needs"
+                )
+                return self._run_again(call, error)
             if not self.keeps_memory:
                 self.release_memory(call.native)
             problem = failures.out_of_memory("batch", str(error), self.gpu, self._options)
@@ -193,3 +260,28 @@ def free_memory(gpu: int, error: Exception, own: Native | None = None) -> None:
     if "get_default_memory_pool" in cupy:
         with cupy["cuda"].Device(gpu):
             cupy["get_default_memory_pool"]().free_all_blocks()
+
+
+def is_tensor(value: object) -> bool:
+    """Return whether a value is an array of some library other than NumPy and ONNX Runtime."""
+    is_array = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    return is_array and not isinstance(value, ndarray) and not is_ort_class(type(value))
+
+
+def _dtypes_of(arguments: Iterable[Any]) -> dict[str, str | None]:
+    return {each.name: DTYPES_BY_ORT_NAME.get(each.type) for each in arguments}
+
+
+@functools.lru_cache(maxsize=None)  # An import is slow, and fails while Python is exiting.
+def _tensors() -> Any:
+    from ortboot._inference import tensors
+
+    return tensors
+
+
+def _may_pass(error: Exception) -> bool:
+    """Return whether a second try may get past an error."""
+    is_out_of_memory = (
+        failures.is_out_of_memory(error) or type(error).__name__ == OUT_OF_MEMORY_CLASS
+    )
+    return is_out_of_memory or failures.is_capture_conflict(error)

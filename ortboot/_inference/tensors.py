@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence
 import numpy
 
 from ortboot._data.providers import ELEMENT_TYPES
-from ortboot._errors import bad_option
+from ortboot._errors import Failure, bad_option
 from ortboot._inference import arrays, streams
 from ortboot._inference.arrays import (
     ALIGNMENT,
@@ -29,7 +29,7 @@ from ortboot._ort.construct import run_entry
 
 if TYPE_CHECKING:
     from ortboot._inference.arrays import Library
-    from ortboot._inference.call import Call, Signature
+    from ortboot._inference.runner import Call, Signature
     from ortboot._ort.protocols import Binding, Native
 
 NO_WAIT_ENTRY = "disable_synchronize_execution_providers"
@@ -42,38 +42,35 @@ def accept(call: Call, signature: Signature, gpu: int | None) -> Call:
 
     In the call that is returned, each is a NumPy array or a Tensor that can be bound.
     """
-    feed, libraries = dict(call.feed), []
+    feed, libraries, to_move = dict(call.feed), {}, []
     for name, value in call.feed.items():
-        library = arrays.library_of(value)
+        library, wanted = arrays.library_of(value), signature.inputs.get(name)
         if library:
-            libraries.append(library)
+            libraries[library] = True
             value = feed[name] = library.read(value)
-        if isinstance(value, Tensor):
-            _require_dtype(name, value.dtype, signature)
-            if gpu is not None and value.gpu not in (gpu, None):
-                raise bad_option(
-                    f"The input {name!r} is on another GPU, and the session is on GPU {gpu}.",
-                    f"Move it to cuda:{gpu} or to the CPU.",
-                )
-        elif isinstance(value, numpy.ndarray) and signature.inputs.get(name):
-            _require_dtype(name, DTYPE_NAMES.get(value.dtype) or str(value.dtype), signature)
+        if type(value) is Tensor:
+            if value.dtype != wanted:
+                raise _wrong_type(name, value.dtype, signature)
+            if value.gpu != gpu or not value.is_fit_for_kernels():
+                to_move.append(name)
+        elif isinstance(value, numpy.ndarray) and wanted not in (
+            None,
+            DTYPE_NAMES.get(value.dtype),
+        ):
+            raise _wrong_type(name, str(value.dtype), signature)
 
-    for library in set(libraries):
+    for library in libraries:
         if not isinstance(library, Standard) and library.gpu is not None:
             with streams.using(library.gpu):
                 streams.wait_for(library.stream())
-    for name, value in feed.items():
-        if isinstance(value, Tensor):
-            feed[name] = _for_kernels(value, gpu)
+    for name in to_move:
+        feed[name] = _moved(name, feed[name], gpu)
     # Outputs go to the first library with an input on a GPU, or else to torch, or else to NumPy.
-    owner = max(
-        dict.fromkeys(libraries),
-        key=lambda each: (each.gpu is not None, not isinstance(each, Standard)),
-    )
+    owner = max(libraries, key=lambda each: (each.gpu is not None, not isinstance(each, Standard)))
     return call._replace(feed=feed, library=owner)
 
 
-def run(signature: Signature, gpu: int | None, call: Call) -> list[Any]:
+def run(call: Call, signature: Signature, gpu: int | None) -> list[Any]:
     """Run a call that has been accepted, and return arrays of its library."""
     assert call.library
     names = call.names or signature.outputs
@@ -82,7 +79,10 @@ def run(signature: Signature, gpu: int | None, call: Call) -> list[Any]:
     can_bind = kinds <= {Tensor, numpy.ndarray} and signature.can_bind(call)
     if not (is_worth_binding and can_bind and private.is_orts_own(call.inherited)):
         feed = {name: _for_run(name, value) for name, value in call.feed.items()}
-        return [_from_run(each, call.library) for each in call._replace(feed=feed).run_inherited()]
+        options = () if call.run_options is None else (call.run_options,)
+        return [
+            _from_run(each, call.library) for each in call.inherited(call.names, feed, *options)
+        ]
 
     binding, device = bind_inputs(call.native, call.feed), private.device(gpu)
     distinct_names = dict.fromkeys(names)
@@ -134,35 +134,24 @@ def deliver(outputs: Sequence[Tensor], library: Library, stream: int = DEFAULT_S
     return results
 
 
-def _require_dtype(name: str, dtype: str, signature: Signature) -> None:
+def _wrong_type(name: str, dtype: str, signature: Signature) -> Failure:
     if name not in signature.inputs:
-        raise bad_option(f"The model has no input {name!r}, only {', '.join(signature.inputs)}.")
-    if dtype != signature.inputs[name]:
-        wanted = signature.inputs[name] or "a type that cannot be passed as a tensor"
-        raise bad_option(f"The input {name!r} is {dtype}, and the model takes {wanted}.")
+        return bad_option(f"The model has no input {name!r}, only {', '.join(signature.inputs)}.")
+    wanted = signature.inputs[name] or "a type that cannot be passed as a tensor"
+    return bad_option(f"The input {name!r} is {dtype}, and the model takes {wanted}.")
 
 
-def _for_kernels(tensor: Tensor, gpu: int | None) -> Any:
-    """Return a tensor if a session can read it where it is, or else a copy on the host."""
+def _moved(name: str, tensor: Tensor, gpu: int | None) -> Any:
+    """Return what to bind in place of a tensor that a session cannot read where it is."""
+    if gpu is not None and tensor.gpu not in (gpu, None):
+        summary = f"The input {name!r} is on another GPU, and the session is on GPU {gpu}."
+        raise bad_option(summary, f"Move it to cuda:{gpu} or to the CPU.")
     if 0 in tensor.shape:  # ONNX Runtime will read nothing there, but refuses the address 0.
         return tensor._replace(address=ALIGNMENT, gpu=gpu, strides=None)
-    if tensor.gpu == gpu and tensor.address % ALIGNMENT == 0 and _is_in_order(tensor):
-        return tensor
     copy = numpy.require(arrays.to_numpy(tensor), requirements="C")
     if tensor.dtype == BFLOAT16:
-        return Tensor(copy.ctypes.data, tensor.shape, BFLOAT16, None, copy)
+        return Tensor(arrays.address_of(copy), tensor.shape, BFLOAT16, None, copy)
     return copy
-
-
-def _is_in_order(tensor: Tensor) -> bool:
-    if tensor.strides is None:
-        return True
-    step = ELEMENT_TYPES[tensor.dtype].size
-    for count, stride in reversed(list(zip(tensor.shape, tensor.strides))):
-        if count > 1 and stride != step:
-            return False
-        step *= count
-    return True
 
 
 def _for_run(name: str, value: Any) -> Any:

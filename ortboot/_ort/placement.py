@@ -1,4 +1,4 @@
-"""Which provider has taken each node of a model, and the warning if heavy ones are on the CPU.
+"""Which provider has taken each node of a model, and the warnings of a slow one.
 
 From 1.24, ONNX Runtime can record that at next to no cost. The record of an .ort model stays empty,
 and `ort_format` makes up for that.
@@ -70,6 +70,11 @@ def warn_if_slow(nodes: PlacedNodes, model: str | bytes) -> None:
     else:
         return
     warn_of(describe(model), f"{finding}. `ortboot doctor MODEL` gives the cause and the remedy.")
+
+
+def warn_of_no_graph(name: str, reason: str) -> None:
+    """Issue the SlowModelWarning of a model that does without the graphs that were asked for."""
+    warn_of(name, f"runs without a CUDA graph, as {reason}.")
 
 
 def warn_of(name: str, finding: str) -> None:

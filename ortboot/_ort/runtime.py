@@ -30,8 +30,8 @@ def is_imported() -> bool:
 
 
 def imported() -> Ort:
-    """Return ONNX Runtime, which must have been imported."""
-    return cast("Ort", sys.modules["onnxruntime"])
+    """Return ONNX Runtime. Call `import_ort` first, which explains why an import fails."""
+    return cast("Ort", sys.modules.get("onnxruntime") or __import__("onnxruntime"))
 
 
 def release() -> tuple[int, ...]:

@@ -174,8 +174,9 @@ def _replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> 
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(wrap(original))
         _replacements[name] = Replacement(owner, wrapper, original)
-    if getattr(owner, name) is _replacements[name].original:  # Ctrl-C may have come in between.
-        setattr(owner, name, _replacements[name].wrapper)
+    noted = _replacements[name]
+    if getattr(noted.owner, name) is noted.original:  # Ctrl-C may have come before this step.
+        setattr(noted.owner, name, noted.wrapper)
 
 
 def _wrap_method(ours: Function, own_class: type, original: Function) -> Function:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import os
 from contextlib import contextmanager, nullcontext
-from typing import ContextManager, Iterator, Sequence
+from typing import ContextManager, Iterable, Iterator, Sequence
 
-from ortboot._errors import Failure, log, require
+from ortboot._errors import Failure, Problem, log, require
 from ortboot._gpu import devices, driver
 from ortboot._gpu.target import Gpu, Target, this_python
 from ortboot._libraries import compatibility, load, restart
@@ -87,22 +87,33 @@ def loading_model(request: SessionRequest) -> Iterator[None]:
 
 
 def check_driver(resolution: Resolution, device: devices.DeviceChoice | None) -> Target:
-    """Start the driver, and check that it and a GPU suit the libraries. This makes no context.
+    """Start the driver, and raise unless it and a GPU suit the libraries. This makes no context."""
+    for target, _gpus, problems in examine_driver(resolution, device):
+        require(problems, target)
+    return target
+
+
+def examine_driver(
+    resolution: Resolution, device: devices.DeviceChoice | None
+) -> Iterator[tuple[Target, Sequence[Gpu], Iterable[Problem]]]:
+    """Yield what is known and what is wrong: before the driver is started, and then after.
 
     With no device, any one of the GPUs will do.
     """
     target = this_python(resolution.host)._replace(driver=driver.info())
-    require(compatibility.driver_problems(resolution, target), target)
+    yield target, (), compatibility.driver_problems(resolution, target)
 
     gpus = devices.list_gpus()
-    if device is None:
-        device = _first_gpu_that_suits(resolution, target, gpus)
-    device_id = devices.number_of(device)
-    if device_id >= len(gpus):
-        raise Failure(compatibility.no_such_gpu(device_id, gpus, os.environ))
-    target = target.with_gpus(gpus, device_id)
-    require(compatibility.gpu_problems(resolution, target), target)
-    return target
+    for number in range(len(gpus)) if device is None else ():
+        if not compatibility.gpu_problems(resolution, target.with_gpus(gpus, number)):
+            device = number
+            break
+    number = devices.number_of(device or 0)
+    if number >= len(gpus):
+        yield target, gpus, [compatibility.no_such_gpu(number, gpus, os.environ)]
+    else:
+        target = target.with_gpus(gpus, number)
+        yield target, gpus, compatibility.gpu_problems(resolution, target)
 
 
 def import_for_any_session(libraries: LibraryRequest) -> Resolution:
@@ -141,11 +152,3 @@ def _check_gpu(resolution: Resolution, device: devices.DeviceChoice) -> Target:
     log(f"using {target.gpu}")
     state.record_of(device_id).checked[resolution.request] = target
     return target
-
-
-def _first_gpu_that_suits(resolution: Resolution, target: Target, gpus: Sequence[Gpu]) -> int:
-    """Return the number of the first GPU for which the libraries have code, or else 0."""
-    for gpu in gpus:
-        if not compatibility.gpu_problems(resolution, target.with_gpus(gpus, gpu.id)):
-            return gpu.id
-    return 0

@@ -244,7 +244,7 @@ def _open_graphs(session: Session, request: SessionRequest, nodes: PlacedNodes) 
             twin, _ = _load(for_ort.with_cuda_options({STREAM_OPTION: str(stream.handle)}))
             return graphs.Graphs(twin, stream, request, nodes)
         except Failure as failure:
-            reason = "the second copy that a graph needs cannot be loaded (the log says why)"
+            reason = "the second copy that one needs cannot be loaded (the log says why)"
             log(f"a second copy of the model has failed: {failure}")
-    graphs.warn_of_no_graph(describe(request.model), reason)
+    placement.warn_of_no_graph(describe(request.model), reason)
     return None

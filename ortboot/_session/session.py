@@ -17,8 +17,7 @@ from ortboot._advice.explain import ExplainFailures
 from ortboot._data.providers import CUDA
 from ortboot._errors import Failure
 from ortboot._inference import runner as runners
-from ortboot._inference.call import Call
-from ortboot._inference.runner import GpuRunner, Runner, runner_of
+from ortboot._inference.runner import Call, GpuRunner, Runner, runner_of
 from ortboot._ort import private, settings, state
 from ortboot._ort.private import Unfinished
 from ortboot._session import checks, redirect
@@ -39,9 +38,15 @@ LAST_REFERENCE, OWN_SETTINGS = "_ortboot_last_reference", "_ortboot_settings"
 OrtSession: Any = private.session_class()
 
 
+def _with_orts_signature(method: Method) -> Method:
+    """Have `help` and `inspect` show the parameters that an override passes on."""
+    return functools.update_wrapper(method, getattr(OrtSession, method.__name__), (), ())
+
+
 class InferenceSession(OrtSession):  # type: ignore[misc]
     """An onnxruntime.InferenceSession, as `ortboot.create_session` returns it."""
 
+    @_with_orts_signature
     def run(self, *arguments: Any, **keywords: Any) -> Any:
         """Compute the outputs, as `onnxruntime.InferenceSession.run` does.
 
@@ -53,10 +58,12 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
         """
         return run(self, super().run, *arguments, **keywords)
 
+    @_with_orts_signature
     def io_binding(self, *arguments: Any, **keywords: Any) -> Any:
         """Return a new IO binding for this session."""
         return io_binding(self, super().io_binding, *arguments, **keywords)
 
+    @_with_orts_signature
     def run_with_iobinding(self, *arguments: Any, **keywords: Any) -> Any:
         """Compute the outputs of an IO binding, from a CUDA graph if the session has those."""
         return run_with_iobinding(self, super().run_with_iobinding, *arguments, **keywords)
@@ -124,9 +131,7 @@ def io_binding(session: Session, inherited: Method, /, *arguments: Any, **keywor
     graphs = _graphs_of(session, inherited)
     if graphs is None or arguments or keywords:
         return inherited(*arguments, **keywords)
-    from ortboot._inference import binding
-
-    return binding.IOBinding(session, graphs)
+    return graphs.new_binding(session)
 
 
 def run_with_iobinding(
@@ -136,10 +141,8 @@ def run_with_iobinding(
     graphs = _graphs_of(session, inherited)
     if graphs is None:
         return inherited(*arguments, **keywords)
-    from ortboot._inference import binding
-
     try:
-        return binding.run(graphs, inherited, *arguments, **keywords)
+        return graphs.run_binding(inherited, *arguments, **keywords)
     except Failure:
         with ExplainFailures():
             raise

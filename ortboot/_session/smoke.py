@@ -9,7 +9,7 @@ from ortboot._data.providers import CONV_SEARCH_OPTION, CPU, CUDA
 from ortboot._data.releases import FIRST_TO_REFUSE_CPU_NODES
 from ortboot._errors import Failure, Problem, log
 from ortboot._gpu import driver
-from ortboot._ort import construct, failures, runtime
+from ortboot._ort import construct, failures, private, runtime
 from ortboot._ort import state as ort_state
 from ortboot._session import state
 from ortboot._system.host import read_text
@@ -128,10 +128,10 @@ def _infer_with_profile(
 
 
 def _run(session: Session, inputs: Inputs) -> ndarray:
+    """Run the native session, as a wrapper on the class could change the result."""
     # A GPU that is stuck shows here first. Ctrl-C cannot end a native call, but it can end a wait.
-    return failures.retry_during_capture(
-        lambda: Task("smoke model", session.run, None, inputs).result()
-    )[0]
+    arguments = private.native(session).run, ["y"], inputs, None
+    return failures.retry_during_capture(lambda: Task("smoke model", *arguments).result())[0]
 
 
 def _inputs(with_conv: bool) -> Inputs:

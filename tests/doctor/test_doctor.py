@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 from support import models, native
-from support.inside import attempt
+from support.inside import attempt, override
 from support.process import codes
 from support.world import World
 
@@ -332,7 +332,7 @@ def test_bug_of_ortboots_own_in_the_child_is_raised_and_is_no_finding(working):
         from ortboot._doctor import placement
 
         # This runs where an exception of ONNX Runtime's would be blamed on the model.
-        placement.inputs_of = lambda session: {}["a bug"]
+        override(placement, inputs_of=lambda session: {}["a bug"])
 
     def program():
         try:

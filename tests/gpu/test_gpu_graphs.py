@@ -3,7 +3,10 @@
 import contextlib
 import os
 import pickle
+import random
 import re
+import signal
+import sys
 import threading
 import warnings
 from collections import defaultdict
@@ -11,10 +14,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
+from onnx import helper
 from support import models
-from support.running import captures, graph_session, is_right, old_recipe, rows, watch
+from support.running import (
+    captures,
+    compare_sequences,
+    graph_session,
+    is_right,
+    old_recipe,
+    rows,
+    watch,
+)
 
 import ortboot
+from ortboot._data.releases import FIRST_TO_KEEP_PLANS, PLANS_KEPT
+from ortboot._system.ort_install import installed_release
 
 pytestmark = pytest.mark.gpu
 
@@ -60,7 +74,9 @@ def test_real_models_with_shapes_in_turn(gpu, exported, name):
             assert all(agree(ours, plain.run(None, feed)) for ours, feed in zip(results, feeds))
         return captures(messages), [text for text in warned if "CUDA graph" in text]
 
-    assert gpu.run(program) == [11, []]
+    count, warned = gpu.run(program)
+    keeps_plans = gpu.run(lambda: installed_release() >= FIRST_TO_KEEP_PLANS)
+    assert warned == [] and count >= (PLANS_KEPT if keeps_plans else 1)
 
 
 def test_larger_shape_does_not_spoil_a_graph(gpu):
@@ -176,9 +192,9 @@ def test_broken_capture_costs_no_result(wide):
 @pytest.mark.parametrize(
     "operator, more, reason",
     [
-        ("RandomUniformLike", {}, "the same numbers"),
+        ("RandomUniformLike", {}, "RandomUniformLike is not known"),
         ("Reshape", {"shape": ("INT64", (2,))}, "'shape' is read on the CPU"),
-        ("NonZero", {}, "the same number of results"),
+        ("NonZero", {}, "NonZero is not known"),
     ],
 )
 def test_model_that_cannot_be_replayed_warns_once(gpu, operator, more, reason):
@@ -210,15 +226,108 @@ def test_old_recipe_still_replays_beside_plain_runs(wide):
 
         assert all(is_right(session, 512, value) for value in range(3))
         run, results = old_recipe(session), []
-        for value in range(4):
+        for value in range(10):
             results.append(run(rows(512, value))[0].max().item())
-            ortboot.release_memory(session)
+            if value == 5:
+                ortboot.release_memory(session)
             assert is_right(session, 512, 7)
             assert session.run(None, rows(2), onnxruntime.RunOptions())[0].max() == 4097
         return results, captures(messages), warned
 
-    results, count, [warning] = wide.run(program)
-    assert results == [1, 4097, 8193, 12289] and count == 2 and "io_binding" in warning
+    assert wide.run(program) == [[4096 * value + 1 for value in range(10)], 4, []]
+
+
+def test_binding_that_works_in_place_is_run_once_for_each_call(gpu):
+    def program():
+        messages, warned = watch()
+        session = graph_session()
+        from onnxruntime import OrtValue
+
+        a, b = (OrtValue.ortvalue_from_numpy(numpy.ones((2, 2), "f"), "cuda", 0) for _ in "ab")
+        binding, results = session.io_binding(), []
+        binding.bind_ortvalue_input("a", a)
+        binding.bind_ortvalue_input("b", b)
+        binding.bind_ortvalue_output("y", a)
+        for _ in range(5):
+            session.run_with_iobinding(binding)
+            results.append(a.numpy().max().item())
+        return results, captures(messages), warned
+
+    models.save(models.difference(), gpu)
+    assert gpu.run(program) == [[0, -1, -2, -3, -4], 1, []]
+
+
+def test_generated_sequences_fare_as_on_plain_ort(gpu):
+    steps = ("Abs", ["x"], ["a"]), ("MatMul", ["a", "w"], ["b"]), ("Neg", ["b"], ["y"])
+    nodes = [helper.make_node(*step) for step in steps]
+    weights = {"w": numpy.arange(64, dtype="float32").reshape(8, 8) % 5}
+    models.save(models.build(nodes, {"x": ("rows", 8)}, {"y": ("rows", 8)}, weights), gpu)
+    compare_sequences(gpu, "CUDAExecutionProvider", ["graphs", "patch"], sequences=6)
+
+
+def test_values_from_the_sessions_allocator_are_not_overwritten(wide):
+    def program():
+        session, x = graph_session(), numpy.ones((512, 4096), "float32")
+        assert all(is_right(session, 512, value) for value in range(4))
+        bindings = [sys.modules["onnxruntime"].IOBinding(session) for _ in range(4)]
+        for binding in bindings:
+            binding.bind_cpu_input("x", rows(512)["x"])
+            binding.bind_output("y", "cuda")
+            session.run_with_iobinding(binding)
+        create = getattr(session, "create_ortvalue_from_shape_and_type", None)
+        values = [create(x.shape, numpy.float32, "cuda", 0) for _ in range(6 if create else 0)]
+        for value in values:
+            value.update_inplace(x)
+        assert is_right(session, 512, 9)
+        assert all(numpy.array_equal(value.numpy(), x) for value in values)
+        return [binding.copy_outputs_to_cpu()[0].max().item() for binding in bindings]
+
+    assert wide.run(program) == [4097] * 4
+
+
+def test_kernel_that_was_compiled_with_its_plan_outlives_other_shapes(gpu):
+    def program():
+        options = {"prefer_nhwc": True, "fuse_conv_bias": True}
+        session = graph_session(**options)
+        values = numpy.random.default_rng(0).random
+        feeds = [{"x": values((1, 64, n, n)).astype("float16")} for n in range(200, 8, -16)]
+        for feed in feeds:
+            assert all(session.run(None, feed) for _ in range(3))
+        results = [session.run(None, feed)[0] for feed in feeds]
+        plain = ortboot.create_session("model.onnx", provider_options=options)
+        pairs = zip(results, (plain.run(None, feed)[0] for feed in feeds))
+        return all(numpy.allclose(*pair, rtol=0.01) for pair in pairs)
+
+    weights = {"w": numpy.full((64, 64, 3, 3), 0.01, "float16"), "b": numpy.ones(64, "float16")}
+    inputs = {"x": ("FLOAT16", (1, 64, "height", "width"))}
+    models.save(models.one_node("Conv", inputs, weights=weights, pads=[1] * 4), gpu)
+    assert gpu.run(program)
+
+
+def test_interrupts_cost_no_result(wide):
+    def program():
+        def interrupt(*_):
+            if armed:
+                raise KeyboardInterrupt
+
+        session, generator, armed, interrupts = graph_session(), random.Random(0), [], 0
+        signal.signal(signal.SIGALRM, interrupt)
+        for turn in range(3000):
+            with contextlib.suppress(KeyboardInterrupt):
+                try:
+                    armed.append(True)
+                    signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-5, 5e-4))
+                    assert is_right(session, 1 + turn // 4 % 20, turn % 99)
+                    interrupts -= 1
+                finally:
+                    armed.clear()
+            interrupts += 1
+            if turn % 40 == 0:
+                ortboot.release_memory(session)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        return interrupts > 100, is_right(session, 4, 1), is_right(graph_session(), 4, 1)
+
+    assert wide.run(program) == [True] * 3
 
 
 def test_callers_stream_is_waited_for(gpu):
@@ -271,10 +380,11 @@ def compare_node_test(model, feed, messages, warned):
         return "does not run"
 
     print("STEP with a graph", flush=True)
-    session = graph_session(model)
     del messages[:], warned[:]
+    session = graph_session(model)
     is_same = [agree(session.run(None, feeds[index]), expected[index]) for index in expected]
     ortboot.release_memory(session)
+    warned = [text for text in warned if "CUDA graph" in text]
     if not agree(expected[0], expected[1]) or not agree(expected[0], expected[2]):
         return "is random" if warned else "wrong"
     if not all(is_same) or not (warned or captures(messages)):

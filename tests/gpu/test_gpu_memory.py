@@ -4,6 +4,7 @@ With pytest-xdist, leave these out by `-m "not alone"`, and run them afterwards.
 """
 
 import gc
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -45,11 +46,16 @@ def test_memory_of_a_large_run_comes_back(wide):
     assert min(large, large_again) > 1000 and max(small, small_again) < 50
 
 
-def test_memory_comes_back_if_the_first_run_was_the_large_one(gpu, exported):
+def test_memory_of_a_text_models_first_batch_comes_back_without_patterns(gpu, exported):
     path, large, small = exported("bert"), bert_feed(96, 512), bert_feed(1, 32)
 
     def program():
-        session, free = ortboot.create_session(path), []
+        ortboot.preload()
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.enable_mem_pattern = False
+        session, free = ortboot.create_session(path, sess_options=options), []
         for feed in (large, *[small] * 50):
             session.run(None, feed)
             free.append(free_mib())
@@ -110,6 +116,75 @@ def test_giving_back_never_frees_what_a_graph_uses(wide):
     assert large > 1000 and small < 200 and count >= 5
 
 
+def test_callers_own_graph_keeps_its_memory(wide):
+    def program():
+        import numpy
+        import torch
+
+        stream = torch.cuda.Stream()
+        options = {"user_compute_stream": stream}
+        session = ortboot.create_session("model.onnx", provider_options=options)
+        x, y = torch.ones(LARGE, 1, device="cuda"), torch.zeros(LARGE, 1, device="cuda")
+        torch.cuda.synchronize()
+        assert is_right(session, SMALL, 1) and is_right(session, LARGE, 1)
+        binding, unwaited = session.io_binding(), sys.modules["onnxruntime"].RunOptions()
+        binding.bind_input("x", "cuda", 0, numpy.float32, x.shape, x.data_ptr())
+        binding.bind_output("y", "cuda", 0, numpy.float32, y.shape, y.data_ptr())
+        unwaited.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        session.run_with_iobinding(binding)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+            session.run_with_iobinding(binding, unwaited)
+
+        held_after_each(session, SMALL)
+        ortboot.release_memory(session)
+        others = [torch.full((2**26,), 7.0, device="cuda") for _ in range(16)]
+        y.zero_()
+        graph.replay()
+        return y.min().item(), all((each == 7).all() for each in others)
+
+    assert wide.run(program) == [4097, True]
+
+
+def test_no_run_waits_for_the_work_of_another_stream(wide):
+    def program():
+        import torch
+
+        session, side = ortboot.create_session("model.onnx"), torch.cuda.Stream()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(1)  # Loading its kernel waits for the GPU.
+            assert is_right(session, SMALL, 1) and is_right(session, LARGE, 1)
+            assert is_right(session, SMALL, 1)
+            before = free_mib()
+            torch.cuda._sleep(4 * 10**9)
+        assert all(is_right(session, SMALL, value) for value in range(50))
+        is_still_busy = not side.query()
+        side.synchronize()
+        held_after_each(session, SMALL)
+        return is_still_busy, free_mib() - before > 1000
+
+    assert wide.run(program) == [True, True]
+
+
+@pytest.mark.parametrize("mode", ["thread_local", "relaxed"])
+def test_release_does_not_break_another_threads_capture(wide, mode):
+    def program():
+        import torch
+
+        session, graph = ortboot.create_session("model.onnx"), torch.cuda.CUDAGraph()
+        assert is_right(session, SMALL, 1) and is_right(session, LARGE, 1)
+        assert is_right(session, SMALL, 1)
+        x = torch.ones(4, device="cuda") + 1
+        before = free_mib()
+        with ThreadPoolExecutor() as pool, torch.cuda.graph(graph, capture_error_mode=mode):
+            y = x + 1
+            pool.submit(held_after_each, session, SMALL).result()
+        graph.replay()
+        return y.sum().item(), free_mib() - before > 1000
+
+    assert wide.run(program) == [12, True]
+
+
 def test_graphs_end_with_their_session(gpu, exported):
     path, feed = exported("bert"), bert_feed(1, 32)
 
@@ -150,7 +225,7 @@ def test_limit_is_blamed_for_a_run_and_for_creation(wide, resnet):
         assert {"Fail", "RuntimeException"} & set(classes)
 
 
-def test_batch_is_blamed_on_a_free_gpu(wide):
+def test_batch_that_is_larger_than_the_gpu(wide):
     def program():
         session = ortboot.create_session("model.onnx")
         assert is_right(session, SMALL, 1)
@@ -160,11 +235,11 @@ def test_batch_is_blamed_on_a_free_gpu(wide):
         return failure
 
     text, classes = wide.run(program)
-    assert "The batch is too large for this GPU" in text
+    assert "too little free memory for the batch" in text
     assert {"Fail", "RuntimeException"} & set(classes)
 
 
-def test_other_process_is_blamed(wide):
+def test_gpu_that_another_process_has_filled(wide):
     hog = (
         "import cupy; free = cupy.cuda.Device().mem_info[0]; "
         "held = cupy.empty(free - 2**29, 'uint8'); print(flush=True); input()"
@@ -181,7 +256,8 @@ def test_other_process_is_blamed(wide):
         return text
 
     pytest.importorskip("cupy")
-    assert wide.run(program).startswith("[out-of-memory] Other processes")
+    [free] = re.findall(r"(?s)^\[out-of-memory\].* (\d+) of \d+ MiB free", wide.run(program))
+    assert int(free) < 1024
 
 
 def test_what_torch_and_other_sessions_have_cached_is_freed(wide):

@@ -1,10 +1,13 @@
 """Tensors of torch, CuPy and other libraries in `run`, on a real GPU, with and without graphs."""
 
 import gc
+import itertools
 import types
 
 import pytest
+from onnx import TensorProto, helper
 from support import manual, models
+from support.inside import override
 from support.running import captures, failure_of, watch
 
 import ortboot
@@ -139,7 +142,7 @@ def test_input_is_not_read_before_it_is_written(subtracts, options):
         counts = [count_early_reads(session)]
         with torch.cuda.stream(torch.cuda.Stream()):
             counts.append(count_early_reads(session))
-            streams.wait_for = lambda stream: None  # This takes the cure away.
+            override(streams, wait_for=lambda stream: None)  # This takes the cure away.
             return counts, count_early_reads(ortboot.create_session("model.onnx"))
 
     with_cure, without = subtracts.run(program)
@@ -154,8 +157,12 @@ def test_output_is_not_overwritten_before_it_is_read(subtracts, options):
 
         session = ortboot.create_session("model.onnx", provider_options=options)
         with_cure = count_overwritten_outputs(session)
+
         # Without the cure, torch gets ONNX Runtime's own memory.
-        tensors.deliver = lambda outputs, _: [torch.from_dlpack(each.owner) for each in outputs]
+        def share(outputs, _library):
+            return [torch.from_dlpack(outputs[0].owner.get_outputs()[0].to_dlpack())]
+
+        override(tensors, deliver=share)
         with torch.cuda.stream(torch.cuda.Stream()):
             return with_cure, count_overwritten_outputs(ortboot.create_session("model.onnx"))
 
@@ -196,18 +203,49 @@ def test_outputs_outlive_the_next_run_and_the_session(subtracts, options):
     assert subtracts.run(program) == [-1, 0, 1, 2, 3, 4]
 
 
-def test_wrong_device_or_type_names_the_input(subtracts, options):
+def test_wrong_type_names_the_input(subtracts, options):
     def program():
         import torch
 
         session = ortboot.create_session("model.onnx", provider_options=options)
         good = torch.ones(2, 2, device="cuda")
-        wrong = good.cpu(), good.half(), good.double().cpu().numpy()
+        wrong = good.half(), good.half().cpu(), good.double().cpu().numpy()
         return [failure_of(session.run, None, {"a": good, "b": each})[0] for each in wrong]
 
-    on_cpu, half, double = subtracts.run(program)
-    assert "'b' is not on a GPU" in on_cpu
-    assert "'b' is float16, and the model takes float32" in half and "'b' is float64" in double
+    *halves, double = subtracts.run(program)
+    assert all("'b' is float16, and the model takes float32" in half for half in halves)
+    assert "'b' is float64" in double
+
+
+def test_either_device_into_either_session(subtracts, options):
+    def program():
+        import cupy
+        import torch
+
+        places = set()
+        for place, (name, dtype) in itertools.product((0, "cpu"), dtypes):
+            session = ortboot.create_session(name, place, provider_options=options)
+            for devices in [*itertools.product(("cpu", "cuda"), repeat=2)] * 3:
+                a, b = (
+                    torch.randint(9, (4, 6)).to(each, getattr(torch, dtype)).T for each in devices
+                )
+                [y] = session.run(None, {"a": a, "b": b})
+                assert y.dtype == a.dtype and torch.equal(y.cpu(), a.cpu() - b.cpu())
+                places.add(f"{' and '.join(devices)} give {y.device.type}")
+        x = cupy.ones((2, 2), "float32")
+        [y] = ortboot.create_session("model.onnx", "cpu").run(None, {"a": 3 * x, "b": x})
+        return sorted(places), type(y) is cupy.ndarray and float(y.sum())
+
+    # The CPU subtracts no bfloat16, so this model has it only at its edges.
+    casts = [helper.make_node("Cast", [x], [x * 2], to=TensorProto.FLOAT) for x in "ab"]
+    back = helper.make_node("Cast", ["c"], ["y"], to=TensorProto.BFLOAT16)
+    nodes = [*casts, helper.make_node("Sub", ["aa", "bb"], ["c"]), back]
+    model = models.build(nodes, dict.fromkeys("ab", (6, 4)), {"y": (6, 4)})
+    for each in (*model.graph.input, *model.graph.output):
+        each.type.tensor_type.elem_type = TensorProto.BFLOAT16
+    dtypes = ("model.onnx", "float32"), (models.save(model, subtracts, "edges.onnx"), "bfloat16")
+    places = ["cpu and cpu give cpu", "cpu and cuda give cuda", "cuda and cpu give cuda"]
+    assert subtracts.run(program) == [[*places, "cuda and cuda give cuda"], 8]
 
 
 def test_outputs_of_unknown_size_and_inputs_that_the_cpu_reads(gpu):

@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+import tempfile
 
 import pytest
 from support import models
@@ -133,6 +134,7 @@ def test_ort_format_with_nodes_on_the_cpu_gives_the_cpus_result(gpu, patched):
         import numpy
 
         path = save_as_ort(f"{name}.onnx")
+        tempfile.tempdir = "absent"
         if patched:
             ortboot.patch()
         create = sys.modules["onnxruntime"].InferenceSession if patched else ortboot.create_session

@@ -1,26 +1,36 @@
-"""When memory is given back, which shapes get a graph, and what a lack of memory is blamed on."""
+"""When memory is given back, and which models and shapes get a graph."""
 
 import itertools
 import random
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy
 import pytest
-from onnx import TensorProto, helper
-from ortboot._ort.out_of_memory import Shortage, blame
+from onnx import TensorProto, defs, helper
 
 from ortboot._data.providers import ELEMENT_TYPES
-from ortboot._gpu.driver import Memory
-from ortboot._inference import graph_rules, shapes
-from ortboot._inference.graph_rules import GraphCache, ModelFacts
-from ortboot._inference.memory import ReleasePolicy
-
-MIB, GIB = 2**20, 2**30
+from ortboot._inference import graph_rules, memory, shapes
+from ortboot._inference.graph_rules import GraphCache, Key, ModelFacts
 
 
 def releases(sizes, seconds_a_run=0.002):
     """Return the indexes of the runs after which memory is given back."""
-    policy = ReleasePolicy()
-    return [i for i, size in enumerate(sizes) if policy.is_due_after(size, i * seconds_a_run)]
+    policy, found = memory.ReleasePolicy(), []
+    clock = SimpleNamespace(monotonic=lambda: index * seconds_a_run)
+    with mock.patch.object(memory, "time", clock):
+        for index, size in enumerate(sizes):
+            if policy.is_due_after(size):
+                policy.note_release()
+                found.append(index)
+    return found
+
+
+def test_release_stays_due_until_it_is_made_or_a_large_run_comes():
+    policy = memory.ReleasePolicy()
+    due = [policy.is_due_after(size) for size in [100, *[1] * 22, 100, 1]]
+    assert due == [False] * 20 + [True] * 3 + [False] * 2
 
 
 def test_memory_goes_back_once_after_a_large_run():
@@ -57,67 +67,92 @@ def test_load_that_shrinks_in_steps_is_followed():
     assert releases([1000] + [100] * 30 + [1] * 30) == [20, 50]
 
 
-def serve(cache, keys, size=1):
-    """Go through runs as a session does, and return the keys that were captured."""
+def serve(cache, shapes, rest=()):
+    """Go through calls as a session does, and return the shapes that were captured."""
     captured = []
-    for key in keys:
-        if cache.get(key) is None:
-            cache.note_run(key)
-            if cache.wants(key, size):
-                cache.add(key, "graph", size)
-                captured.append(key)
+    for key in (Key(shape, rest) for shape in shapes):
+        if cache.get(key) is None and cache.admits(key):
+            cache.graphs[key] = "graph"
+            captured.append(key.shapes)
     return captured
 
 
 def test_shape_is_captured_in_its_second_run():
-    assert serve(GraphCache(2), [(9,), (1,), (2,), (1,), (1,), (3,)]) == [(1,)]
+    assert serve(GraphCache(8, 2), [9, 1, 2, 1, 1, 3]) == [1]
 
 
-def test_more_shapes_than_graphs_do_not_churn():
-    in_turn = [(size,) for size in range(100, 0, -1)]
-    assert len(serve(GraphCache(2), in_turn * 100)) == graph_rules.MAX_GRAPHS
+def test_no_graph_outlives_more_shapes_than_its_session_keeps():
+    cache, generator, ran_since = GraphCache(8, 2), random.Random(0), {}
+    for number in range(30000):
+        for shape in serve(cache, [number // 5000 * 5 + generator.randrange(20)]):
+            for others in ran_since.values():
+                others.add(shape)
+            ran_since[shape] = {shape}
+            assert all(len(ran_since[key.shapes]) <= 8 for key in cache.graphs)
+    assert len(ran_since) > 8
 
 
-def test_idle_graphs_give_way():
-    cache = GraphCache(2)
-    serve(cache, [(size,) for size in range(100, 68, -1)] * 2)
-    assert serve(cache, [(1,)] * 1000) == [] and serve(cache, [(1,)] * 1100) == [(1,)]
-    assert cache.get((100,)) is None and cache.get((99,))
+def test_bindings_of_one_shape_share_a_plan():
+    cache = GraphCache(1, 2)
+    assert [serve(cache, [1, 1, 2, 2], rest=addresses) for addresses in "ab"] == [[1], [1]]
 
 
-@pytest.mark.parametrize("size, count", [(100 * MIB, 2), (300 * MIB, 0)])
-def test_buffers_are_bounded(size, count):
-    assert len(serve(GraphCache(2), [(3,), (2,), (1,)] * 5, size)) == count
+def test_more_shapes_than_graphs_hardly_churn():
+    assert len(serve(GraphCache(8, 2), [*range(100)] * 1000)) <= 8 * 7
+
+
+def test_graphs_give_way_only_if_most_calls_miss_them():
+    cache = GraphCache(1, 2)
+    assert serve(cache, [1, 1, 2] * 3000) == [1] and serve(cache, [2] * 5000) == [2]
 
 
 @pytest.mark.parametrize(
-    "later, survives", [((8, 16), True), ((1, 100), True), ((8, 128), False), (None, False)]
-)
-def test_run_that_may_be_the_largest_drops_the_graphs(later, survives):
-    cache = GraphCache(2)
-    serve(cache, [(8, 32), (1, 128), (1, 8), (1, 8)])
-    cache.note_run(later)
-    assert bool(cache.get((1, 8))) == survives
-
-
-@pytest.mark.parametrize(
-    "facts, of_run, of_binding",
+    "facts, words",
     [
-        (ModelFacts({"Conv", "Shape", "Gather"}), "", ""),
-        (ModelFacts({"Conv", "Dropout"}), "Dropout", "Dropout"),
-        (ModelFacts({"NonZero"}), "NonZero", "NonZero"),
-        (ModelFacts({"Loop"}, cpu_inputs=["n"]), "Loop", "Loop"),
-        (ModelFacts({"Reshape"}, cpu_inputs=["shape"]), "'shape' is read on the CPU", ""),
-        (ModelFacts({"Shape"}, cpu_outputs=["y"]), "'y' is made on the CPU", ""),
-        (ModelFacts(()), "1.24", ""),
-        (ModelFacts({"Conv"}, shares_arena=True), "share", "share"),
-        (ModelFacts({"Conv"}, has_tensorrt=True), "TensorRT", "TensorRT"),
+        (ModelFacts({"Conv", "Shape", "Gather"}), ""),
+        (ModelFacts(()), ""),
+        *(
+            (ModelFacts({"Conv", operator}), operator)
+            for operator in ("Dropout", "NonZero", "Loop", "NextYearsOperator", "my.domain.Add")
+        ),
+        (ModelFacts({"Reshape"}, cpu_inputs=["shape"]), "'shape' is read on the CPU"),
+        (ModelFacts({"Shape"}, cpu_outputs=["y"]), "'y' is made on the CPU"),
+        (ModelFacts({"Conv"}, shares_arena=True), "share"),
+        (ModelFacts({"Conv"}, has_tensorrt=True), "TensorRT"),
+        (ModelFacts({"Conv"}, is_profiled=True), "profile"),
     ],
 )
-def test_models_that_get_no_graph(facts, of_run, of_binding):
-    reasons = graph_rules.why_no_graph_of_run(facts), graph_rules.why_no_graph(facts)
-    for reason, words in zip(reasons, (of_run, of_binding)):
-        assert words in reason and bool(words) == bool(reason)
+def test_models_that_get_no_graph(facts, words):
+    reason = graph_rules.why_no_graph(facts)
+    assert words in reason and bool(words) == bool(reason)
+
+
+@pytest.mark.parametrize(
+    "operators, release, count",
+    [
+        ({"MatMul", "Add"}, (1, 27), graph_rules.MAX_GRAPHS),
+        ({"MatMul", "Gemm"}, (1, 27), 1),
+        ({"MatMul", "Gemm"}, (1, 32), graph_rules.MAX_GRAPHS),
+        ({"Conv", "Gemm"}, (1, 27), 1),
+        ({"Conv", "Gemm"}, (1, 32), 8),
+        ({"Conv", "ConvTranspose"}, (1, 32), 1),
+        ({"FusedConv"}, (1, 32), 1),
+        ({"MatMul"}, (1, 99), 1),
+        ((), (1, 23), 1),
+    ],
+)
+def test_shapes_that_a_session_keeps(operators, release, count):
+    assert graph_rules.shapes_kept(operators, release) == count
+
+
+def test_operators_that_may_be_replayed_exist_and_draw_no_numbers():
+    from onnxruntime.capi._pybind_state import get_all_operator_schema
+
+    schemas = [*get_all_operator_schema(), *defs.get_all_schemas()]
+    listed = graph_rules.STATELESS_OPERATORS | graph_rules.STATEFUL_OPERATORS
+    if sys.version_info >= (3, 10):  # An older Python has an older ONNX Runtime.
+        assert listed <= {schema.name for schema in schemas}
+    assert not listed & {schema.name for schema in schemas if "seed" in schema.attributes}
 
 
 @pytest.mark.parametrize(
@@ -131,39 +166,15 @@ def test_models_that_get_no_graph(facts, of_run, of_binding):
     ],
 )
 def test_planning_anew_is_noticed(release, in_turn, repeats, thrashes):
-    cache = shapes.PlanCache(release, has_graphs=False)
+    cache = shapes.PlanCache(release)
     runs = itertools.cycle([size for size in range(in_turn) for _ in range(repeats)])
     assert any(map(cache.is_thrashing_after, itertools.islice(runs, 5000))) == thrashes
-
-
-def test_warm_up_of_graphs_is_not_taken_for_planning_anew():
-    cache = shapes.PlanCache((1, 27), has_graphs=True)
-    assert not any(map(cache.is_thrashing_after, [*range(graph_rules.MAX_GRAPHS)] * 3))
-    assert any(map(cache.is_thrashing_after, range(100, 200)))
 
 
 def test_text_beside_an_image_reaches_no_convolution():
     image, text = numpy.ones((1, 3, 4, 4)), numpy.ones((1, 7))
     assert shapes.shapes_for_convolutions({"a": image, "b": text, "c": [1]}) == (image.shape,)
     assert shapes.shapes_for_convolutions({"b": text}) == (text.shape,)
-
-
-@pytest.mark.parametrize(
-    "known, cause",
-    [
-        ({"is_at_limit": True, "limit": 50 * MIB}, "within gpu_mem_limit, 50 MiB"),
-        ({"is_at_limit": True}, "within the arena's limit"),
-        ({"limit": 60 * GIB}, "Other processes hold"),
-        ({"needed": 81 * GIB}, "too large for this GPU"),
-        ({"memory": Memory(79 * GIB, 80 * GIB)}, "too large for this GPU"),
-        ({"held_here": 69 * GIB}, "what this process holds"),
-        ({"held_here": None}, "Other processes, or other code in this one"),
-        ({"memory": None}, "too little free memory"),
-    ],
-)
-def test_blame_for_a_lack_of_memory(known, cause):
-    shortage = Shortage("batch", False, None, 12 * GIB, Memory(10 * GIB, 80 * GIB), GIB)
-    assert cause in blame(shortage._replace(**known))[0]
 
 
 @pytest.mark.parametrize("dtype", ELEMENT_TYPES)

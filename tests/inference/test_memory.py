@@ -1,10 +1,14 @@
 """Giving memory back and running out of it, with ONNX Runtime's real arena."""
 
+import ctypes
 import gc
 import os
 import pickle
 import sys
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import numpy
 import pytest
@@ -46,9 +50,17 @@ def test_memory_comes_back_unless_it_is_kept(copying):
 
 
 @every_release
-def test_memory_comes_back_if_a_text_models_first_batch_is_the_large_one(copying):
+@pytest.mark.parametrize("remedy", ["small first run", "no patterns"])
+def test_manuals_remedies_for_a_text_models_large_first_batch(copying, remedy):
     def program():
-        session = ortboot.create_session("text.onnx")
+        ortboot.preload()
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.enable_mem_pattern = remedy != "no patterns"
+        session = ortboot.create_session("text.onnx", sess_options=options)
+        if remedy == "small first run":
+            session.run(None, dict.fromkeys(("ids", "mask"), numpy.ones((1, 8), "int64")))
         before, held = free_mib(), []
         for shape in ((32, 512), *[(1, 8)] * 50):
             session.run(None, dict.fromkeys(("ids", "mask"), numpy.ones(shape, "int64")))
@@ -106,7 +118,7 @@ def test_any_session_can_be_released_and_no_other_is_changed(copying):
         kept = mib_held_after_a_large_run(theirs)
         before = free_mib()
         ortboot.release_memory(theirs)
-        assert type(ours) is type(theirs) and theirs.run(None, rows(1))
+        assert isinstance(ours, type(theirs)) and theirs.run(None, rows(1))
         return kept, free_mib() - before, failure_of(ortboot.release_memory, "wide.onnx")[0]
 
     kept, released, refusal = copying.run(program)
@@ -194,10 +206,11 @@ def test_limit_is_blamed_in_orts_own_class(copying):
         assert session.run(None, rows(1))
 
         providers = ortboot.providers(gpu_mem_limit="5MiB")
-        plain = type(session)("wide.onnx", providers=providers)
+        plain_class = sys.modules["onnxruntime"].InferenceSession
+        plain = plain_class("wide.onnx", providers=providers)
         return [
             (*in_run, class_of_orts(plain.run, None, rows(64 * ROWS_IN_A_MIB))),
-            (*at_creation, class_of_orts(type(session), "heavy.onnx", None, providers)),
+            (*at_creation, class_of_orts(plain_class, "heavy.onnx", None, providers)),
         ]
 
     models.save(models.wide_inside(width=2**21), copying, "heavy.onnx")
@@ -206,23 +219,105 @@ def test_limit_is_blamed_in_orts_own_class(copying):
         assert "is smaller than requested" in text and orts in classes
 
 
-def test_size_and_other_processes_are_blamed(copying):
+def test_full_gpu_is_reported_with_figures(copying):
     def program():
         session = ortboot.create_session("wide.onnx")
         before = free_mib()
-        causes = [failure_of(session.run, None, rows(n * ROWS_IN_A_MIB))[0] for n in (9000, 4000)]
+        text, _ = failure_of(session.run, (name for name in ["y"]), rows(4000 * ROWS_IN_A_MIB))
         try:
             session.run(None, rows(4000 * ROWS_IN_A_MIB))
         except ortboot.OrtbootError as error:
             copy = pickle.loads(pickle.dumps(error))
             assert str(copy) == str(error) and isinstance(copy, type(error.__cause__))
-        return causes, before - free_mib()
+        return text, before - free_mib()
 
     nvml = native.nvml(copying.home / "nvml").parent
     path = f"{copying.env['LD_LIBRARY_PATH']}:{nvml}"
-    (too_large, crowded), held = copying.run(program, LD_LIBRARY_PATH=path, FAKE_OWN_MIB=100)
-    assert "The batch is too large for this GPU" in too_large and held < 5
-    assert "Other processes hold" in crowded and "This process holds 100 MiB" in crowded
+    text, held = copying.run(program, LD_LIBRARY_PATH=path, FAKE_OWN_MIB=100)
+    assert text.startswith("[out-of-memory] There is too little free memory for the batch.")
+    assert "of 8192 MiB free" in text and "This process holds 100 MiB" in text and held < 5
+
+
+@pytest.mark.parametrize("how", ["keep_memory", "stream", "shared arena"])
+def test_memory_that_is_to_be_kept_outlasts_small_runs_and_failures(copying, how):
+    def program():
+        ortboot.preload()
+        import onnxruntime
+
+        options, stream = onnxruntime.SessionOptions(), ctypes.c_void_p()
+        if how == "shared arena":
+            options.add_session_config_entry("session.use_env_allocators", "1")
+        other = ortboot.create_session("wide.onnx")
+        if how == "stream":
+            assert ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(stream), 1) == 0
+        session = ortboot.create_session(
+            "wide.onnx",
+            sess_options=options,
+            keep_memory=how == "keep_memory",
+            provider_options={"user_compute_stream": stream.value} if stream else None,
+        )
+        kept, before = mib_held_after_a_large_run(session), free_mib()
+        for each in (session, other):
+            failure_of(each.run, None, rows(9000 * ROWS_IN_A_MIB))
+        if how != "keep_memory":
+            ortboot.release_memory(session)
+        return kept, free_mib() - before
+
+    kept, freed = copying.run(program)
+    assert kept >= 256 and freed <= 0
+
+
+def test_default_stream_cannot_be_captured_and_so_keeps_no_memory(copying):
+    def program():
+        options = {"user_compute_stream": 0}
+        return mib_held_after_a_large_run(
+            ortboot.create_session("wide.onnx", provider_options=options)
+        )
+
+    assert copying.run(program) < 5
+
+
+def test_release_waits_until_the_gpu_is_idle(copying):
+    def program():
+        session = ortboot.create_session("wide.onnx")
+        session.run(None, rows(1))
+        before = free_mib()
+        os.environ["FAKE_BUSY_MS"] = "500"
+        while_busy = mib_held_after_a_large_run(session)
+        os.environ["FAKE_BUSY_MS"] = "0"
+        deadline = time.monotonic() + 30
+        while before - free_mib() > 5 and time.monotonic() < deadline:
+            session.run(None, rows(1))
+        return while_busy, before - free_mib()
+
+    while_busy, afterwards = copying.run(program)
+    assert while_busy >= 256 and afterwards < 5
+
+
+def test_release_does_not_wait_for_another_threads_run(copying):
+    def program():
+        ortboot.preload()
+        import onnxruntime
+
+        own, is_inside, may_end = onnxruntime.InferenceSession.run, Event(), Event()
+
+        def run(session, names, feed):
+            if len(feed["x"]) == 2:
+                is_inside.set()
+                assert may_end.wait(30)
+            return own(session, names, feed)
+
+        onnxruntime.InferenceSession.run = run
+        session = ortboot.create_session("wide.onnx")
+        with ThreadPoolExecutor() as pool:
+            long_run = pool.submit(session.run, None, rows(2))
+            is_inside.wait()
+            held = mib_held_after_a_large_run(session)
+            may_end.set()
+        return held, len(long_run.result())
+
+    held, outputs = copying.run(program)
+    assert held < 5 and outputs == 1
 
 
 def test_other_errors_are_orts_own(copying):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import native
-from support.inside import attempt, in_a_fork
+from support.inside import attempt, in_a_fork, override
 
 import ortboot
 from ortboot._ort import failures
@@ -134,7 +134,7 @@ def test_bug_of_ortboots_own_in_a_child_is_not_taken_for_a_crash(working):
 
 def test_retries_during_a_capture_are_not_nested(working):
     def program():
-        failures.RETRY_DELAY_SECONDS = (0,) * len(failures.RETRY_DELAY_SECONDS)
+        override(failures, RETRY_DELAY_SECONDS=(0,) * len(failures.RETRY_DELAY_SECONDS))
         error = attempt(ortboot.create_session, "model.onnx")
         from onnxruntime.capi._pybind_state import requests
 

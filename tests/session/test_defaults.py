@@ -1,5 +1,8 @@
 """What a session gets unasked, and what it says, from released CUDA providers."""
 
+import os
+import resource
+import signal
 import sys
 import tempfile
 import warnings
@@ -9,7 +12,7 @@ import pytest
 from onnx import helper
 from support import models
 from support.inside import attempt
-from support.running import save_as_ort
+from support.running import save_as_ort, watch
 
 import ortboot
 
@@ -137,8 +140,15 @@ def test_ort_format_is_warned_of_as_onnx_is(provider):
         models.save(models.pooling(opset=22), provider, name)
     det, pool, harmless, with_copies, from_bytes, without_a_folder = provider.run(program)
     assert "'det.ort' has every node on the CPU" in det
-    assert all("(MaxPool 1)" in each for each in (pool, from_bytes, with_copies))
-    assert harmless == without_a_folder == ""
+    assert all("(MaxPool 1)" in each for each in (pool, from_bytes, with_copies, without_a_folder))
+    assert harmless == ""
+
+
+def is_loaded_as_onnx(make, *arguments):
+    """Return whether the session that a function makes has had its .ort model converted."""
+    messages, _ = watch()
+    make(*arguments)
+    return any("loaded as ONNX" in message for message in messages)
 
 
 def test_ort_format_is_loaded_as_onnx_only_if_it_lacks_copies(provider):
@@ -146,13 +156,59 @@ def test_ort_format_is_loaded_as_onnx_only_if_it_lacks_copies(provider):
         paths = [save_as_ort(f"{name}.onnx") for name in ("half", "model")]
         paths.append(save_as_ort("copies.onnx", [CUDA, CPU]))
         ortboot.patch()
-        sessions = [make(path) for make in (created, constructed) for path in paths]
-        return [session._model_path for session in sessions]
+        assert created("half.ort")._model_path == "half.ort"
+        found = [is_loaded_as_onnx(make, path) for make in (created, constructed) for path in paths]
+        return [*found, is_loaded_as_onnx(moved, "half.ort")]
 
     models.save(models.with_shape_arithmetic(), provider)
     for name in ("half.onnx", "copies.onnx"):
         models.save(models.half_on_the_cpu(), provider, name)
-    assert provider.run(program) == [None, "model.ort", "copies.ort"] * 2
+    assert provider.run(program) == [True, False, False] * 2 + [True]
+
+
+@newest
+def test_ort_format_is_tried_whatever_stands_in_the_way(provider):
+    def program():
+        Path(save_as_ort("model.onnx")).rename("model.bin")
+        content = Path("model.bin").read_bytes()
+        import onnxruntime
+
+        options, key = onnxruntime.SessionOptions(), "session.load_model_format"
+        options.add_session_config_entry(key, "ORT")
+        found = [is_loaded_as_onnx(created, model, options) for model in ("model.bin", content)]
+        assert (options.get_session_config_entry(key), options.optimized_model_filepath) == (
+            "ORT",
+            "",
+        )
+
+        on_cpu = ortboot.create_session(content, "cpu")
+        found.append(is_loaded_as_onnx(on_cpu.set_providers, [CUDA, CPU]))
+        tempfile.tempdir = "absent"
+        found.append(is_loaded_as_onnx(created, content))
+        os.environ["STUB_FAIL"] = "cudaDeviceSynchronize 900 1"
+        return [*found, is_loaded_as_onnx(created, content)]
+
+    models.save(models.half_on_the_cpu(), provider)
+    assert provider.run(program) == [True] * 5
+
+
+@newest
+def test_ort_format_that_cannot_be_tried_is_refused(provider):
+    def program():
+        path = save_as_ort("model.onnx")
+        Path("half.ort").write_bytes(Path(path).read_bytes()[:200])
+        assert attempt(created, "half.ort")["code"] == "bad-model"
+
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))  # No file can grow.
+        error = attempt(created, path)
+        os.environ["ORTBOOT_IGNORE"] = "session-failed"
+        return error, [text for _, _, text in warnings_of(created, path)]
+
+    models.save(models.half_on_the_cpu(), provider)
+    error, [waiver] = provider.run(program)
+    assert error["code"] == "session-failed" and "Use the .onnx file" in error["text"]
+    assert waiver.startswith("ORTBOOT_IGNORE waives")
 
 
 @newest

@@ -128,7 +128,7 @@ def test_interrupt_ends_a_process_whose_smoke_model_hangs_in_native_code(working
     def program():
         import onnxruntime
 
-        run, is_stuck = onnxruntime.InferenceSession.run, threading.Event()
+        run, is_stuck = onnxruntime.capi._pybind_state.InferenceSession.run, threading.Event()
 
         def deadlock(*_):
             libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
@@ -139,9 +139,9 @@ def test_interrupt_ends_a_process_whose_smoke_model_hangs_in_native_code(working
         def create():
             return ortboot.create_session("model.onnx", fallback="cpu")
 
-        onnxruntime.InferenceSession.run = deadlock
+        onnxruntime.capi._pybind_state.InferenceSession.run = deadlock
         came_out = interrupt_when(is_stuck.is_set, create)
-        onnxruntime.InferenceSession.run = run
+        onnxruntime.capi._pybind_state.InferenceSession.run = run
         return came_out, create().get_providers()[0]
 
     assert working.run(program, ORTBOOT_TIMEOUT=2000) == [True, "CUDAExecutionProvider"]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import sys
 import threading
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import native
-from support.inside import attempt, mapped
+from support.inside import attempt, mapped, override
 from support.process import told
 
 import ortboot
@@ -87,6 +88,36 @@ def test_plain_session_right_after_warm_up_finds_every_library(working, is_impor
     assert CUDA in working.run(program)
 
 
+@pytest.mark.parametrize("call", ["import", "create_session", "patch"])
+def test_ctrl_c_ends_the_wait_for_warm_ups_libraries(working, call):
+    def program():
+        load, may_go_on = loader.load, threading.Event()
+
+        def load_when_told(path):
+            if threading.current_thread() is not threading.main_thread():
+                assert may_go_on.wait(30)
+            load(path)
+
+        loader.load = load_when_told
+        ortboot.warm_up()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            __import__("onnxruntime") if call == "import" else getattr(ortboot, call)(*arguments)
+        except KeyboardInterrupt:
+            may_go_on.set()
+            return ortboot.create_session("model.onnx").get_providers()[0]
+
+    arguments = ["model.onnx"] if call == "create_session" else []
+    assert working.run(program) == CUDA
+
+
+def test_warm_up_takes_the_device_of_run(working):
+    script = working.script(lambda: ortboot.warm_up() or bool(ortboot.create_session("model.onnx")))
+    assert working.cli("run", "--device", "1", script).returncode == 0
+    assert set(working.contexts()) == {1}
+
+
 def test_search_during_warm_up_never_mixes_in_other_copies(working):
     def program():
         slow_down_the_loader()
@@ -115,7 +146,7 @@ def test_smoke_model_never_runs_beside_the_creation_of_a_session(working):
 
 def test_preload_after_warm_up_gives_the_same_plan_and_waits_for_no_numpy(working):
     def program():
-        head_start.NUMPY_WAIT_SECONDS = 2000
+        override(head_start, NUMPY_WAIT_SECONDS=2000)
         ortboot.warm_up()
         return [library.source for library in ortboot.preload().libraries], "numpy" in sys.modules
 
@@ -171,7 +202,7 @@ def test_thread_of_a_task_is_gone_once_it_has_been_waited_for(world):
     def program():
         libc, key = ctypes.CDLL(None), ctypes.c_uint()
         libc.pthread_key_create(ctypes.byref(key), libc.usleep)
-        threads.POLL_SECONDS = 60
+        override(threads, POLL_SECONDS=60)
         # This gives the thread a destructor that takes 20 ms.
         threads.Task("slow to end", libc.pthread_setspecific, key, ctypes.c_void_p(20_000)).wait()
         return len(os.listdir("/proc/self/task"))

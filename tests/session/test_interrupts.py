@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 
 import pytest
 from support.inside import in_a_fork
@@ -134,23 +135,29 @@ def test_ctrl_c_inside_the_extension_modules_own_start(working):
     assert set(working.run(program)) == {CUDA}
 
 
-@pytest.mark.xfail(strict=True, reason="Python drops what is raised in a finalizer")
-def test_while_a_session_is_released(working):
+def test_while_a_native_session_ends(working):
+    """That takes long, and Python would drop the exception in any finaliser that came after it."""
+
     def program():
         def interrupt(frame, event, argument):
-            if frame.f_globals["__name__"].startswith("ortboot"):
+            if native() is None:
                 sys.setprofile(None)
                 signal.raise_signal(signal.SIGINT)
 
-        session = ortboot.create_session("model.onnx")
-        try:
-            sys.setprofile(interrupt)
-            del session
-            return "not interrupted" if sys.getprofile() else "swallowed"
-        except KeyboardInterrupt:
-            return "raised"
+        ortboot.patch()
+        caught = 0
+        for create in (ortboot.create_session, sys.modules["onnxruntime"].InferenceSession):
+            session = create("model.onnx")
+            native = weakref.ref(session._sess)
+            try:
+                sys.setprofile(interrupt)
+                del session
+                time.sleep(0)
+            except KeyboardInterrupt:
+                caught += 1
+        return caught
 
-    assert working.run(program) != "swallowed"
+    assert working.run(program) == 2
 
 
 def test_inside_the_constructor(working):

@@ -23,8 +23,9 @@ Search = enum.Enum("Search", {"HEURISTIC": 1})
 def build(
     providers=None, options=None, device_id=None, tensorrt=False, release=NEWEST_KNOWN_RELEASE
 ):
-    given = request.collect(providers, options)
-    return request.build(given, device_id, tensorrt, release).providers
+    return request.build(
+        device_id, release=release, providers=providers, provider_options=options, tensorrt=tensorrt
+    ).providers
 
 
 def refusal(**arguments):
@@ -124,8 +125,8 @@ def test_report_4_arguments_suit_every_release(minor):
     "release, search", [((1, 6), None), ((1, 7), "HEURISTIC"), ((), "HEURISTIC")]
 )
 def test_search_is_heuristic_wherever_the_option_exists(release, search):
-    plain = request.build(request.collect(None, None), 0, tensorrt=False, release=release)
-    assert plain.with_defaults(release).providers[CUDA].get("cudnn_conv_algo_search") == search
+    plain = request.build(release=release)
+    assert plain.for_ort(release).providers[CUDA].get("cudnn_conv_algo_search") == search
 
 
 @pytest.mark.parametrize("minor, name", [(14, "tunable_op_enabled"), (15, "tunable_op_enable")])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import native
-from support.inside import attempt
+from support.inside import attempt, override
 from support.process import told
 
 import ortboot
@@ -143,7 +143,7 @@ def test_exit_waits_for_a_first_use_that_is_only_slow(logging_libraries):
     def program():
         ortboot.warm_up()
         devices.wait_until_idle()
-        threads.EXIT_WAIT_SECONDS = 0.05
+        override(threads, EXIT_WAIT_SECONDS=0.05)
 
     logging_libraries.run(program, FAKE_FIRST_USE_MS=200)
     assert calls(logging_libraries, "cublasSgemm") == [("cublasSgemm_v2", BACKGROUND)]

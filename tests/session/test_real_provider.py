@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 from support import models, smoke_models
 from support.cases import errors_under, run_under
-from support.inside import attempt
+from support.inside import attempt, override
 
 import ortboot
 from ortboot._data.providers import OPTIONS
@@ -155,7 +155,7 @@ def test_smoke_model_with_a_node_on_the_cpu_is_no_proof(provider):
     content = model.SerializeToString()
 
     def program():
-        smoke.WITH_CONV = content
+        override(smoke, WITH_CONV=content)
         create()
 
     assert provider.error(program)["code"] == "cpu-fallback"

@@ -5,9 +5,12 @@ import os
 import re
 import shutil
 import sys
+import traceback
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Event
 
 import pytest
 from support.cases import run_each, run_under
@@ -23,16 +26,101 @@ def cuda_requests():
     return [request[CUDA] for request in sys.modules["onnxruntime.capi._pybind_state"].requests]
 
 
-def test_session_is_plain_and_has_a_context_on_its_device_only(working):
+def test_session_is_orts_and_has_a_context_on_its_device_only(working):
     def program():
         session = ortboot.create_session(Path("model.onnx"), 1)
         import onnxruntime
 
-        assert type(session) is onnxruntime.InferenceSession
+        assert type(session).__bases__ == (onnxruntime.InferenceSession,)
+        assert not any(map(callable, vars(session).values()))
         return session._model_path, session.get_provider_options()[CUDA]["device_id"]
 
     assert working.run(program) == ["model.onnx", "1"]
     assert working.contexts() == [1]
+
+
+def test_few_frames_lie_above_orts_constructor(working):
+    def program():
+        import onnxruntime
+
+        depths, construct = [], onnxruntime.InferenceSession.__init__
+
+        def spy(*arguments, **keywords):
+            depths.append(sum("/ortboot/" in each.filename for each in traceback.extract_stack()))
+            construct(*arguments, **keywords)
+
+        onnxruntime.InferenceSession.__init__ = spy
+        ortboot.create_session("model.onnx", validate=False)
+        return depths
+
+    [depth] = working.run(program)
+    assert 0 < depth <= 7
+
+
+def test_class_that_other_code_has_put_in_orts_place_is_kept(working):
+    def program():
+        import onnxruntime
+
+        class Theirs(onnxruntime.InferenceSession):
+            pass
+
+        onnxruntime.InferenceSession = Theirs
+        return isinstance(ortboot.create_session("model.onnx"), Theirs)
+
+    assert working.run(program)
+
+
+@pytest.mark.parametrize("name", ["_reset_session", "_sess_options_initial"])
+def test_release_that_renames_a_private_attribute_is_incompatible(working, name):
+    def by_patch():
+        ortboot.patch()
+        sys.modules["onnxruntime"].InferenceSession("model.onnx")
+
+    layer = working.capi / "onnxruntime_inference_collection.py"
+    source = layer.read_text().replace(name, f"{name}_2")
+    layer.unlink()  # It is a link to the installed file.
+    working.write(layer, source)
+    for call in (lambda: ortboot.create_session("model.onnx"), by_patch):
+        error = working.error(call)
+        assert error["code"] == "ort-incompatible" and name in error["text"]
+
+
+def test_slow_session_on_the_cpu_does_not_hold_up_the_first_on_the_gpu(working):
+    def program():
+        import onnxruntime
+
+        construct, has_begun, may_end = onnxruntime.InferenceSession.__init__, Event(), Event()
+
+        def slowly(session, model, **keywords):
+            if keywords["providers"] == [CPU]:
+                has_begun.set()
+                assert may_end.wait(30)
+            construct(session, model, **keywords)
+
+        onnxruntime.InferenceSession.__init__ = slowly
+        with ThreadPoolExecutor() as pool:
+            on_cpu = pool.submit(ortboot.create_session, "model.onnx", "cpu")
+            has_begun.wait()
+            on_gpu = ortboot.create_session("model.onnx")
+            may_end.set()
+        return on_gpu.get_providers(), on_cpu.result().get_providers()
+
+    assert working.run(program) == [[CUDA, CPU], [CPU]]
+
+
+def test_set_providers_keeps_what_the_session_was_created_with(working):
+    def program():
+        strict, on_cpu = (ortboot.create_session("model.onnx", device) for device in (0, "cpu"))
+        strict.set_providers([CUDA, CPU])
+        search = strict.get_provider_options()[CUDA]["cudnn_conv_algo_search"]
+        refusal = attempt(strict.set_providers, [(CUDA, {"device_id": 9})])["code"]
+        with warnings.catch_warnings(record=True) as caught:
+            on_cpu.set_providers([(CUDA, {"device_id": 9})])
+        causes = [each.message.cause.code for each in caught]
+        return search, refusal, strict.get_providers(), causes, on_cpu.get_providers()
+
+    expected = ["HEURISTIC", "bad-device-id", [CUDA, CPU], ["bad-device-id"], [CPU]]
+    assert working.run(program) == expected
 
 
 def test_smoke_model_runs_once_per_device_and_without_the_users_options(working):

@@ -13,7 +13,7 @@ from ortboot._ort import request
 
 
 def build(release=NEWEST_KNOWN_RELEASE, **options):
-    return request.build(request.collect(None, options), None, False, release).providers[CUDA]
+    return request.build(release=release, provider_options=options).providers[CUDA]
 
 
 @pytest.mark.parametrize(

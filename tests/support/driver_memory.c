@@ -37,7 +37,14 @@ int stand_in_allocate(void **memory, size_t size, int type) {
     return 0;
 }
 
+/* Freeing memory and unloading a module both wait for the work that is queued on the GPU. */
+static void wait_for_the_gpu(void) { usleep(1000 * setting("FAKE_BUSY_MS", 0)); }
+
+int cuModuleLoadData(void **module, void *image) { return *module = blocks, 0; }
+int cuModuleUnload(void *module) { return wait_for_the_gpu(), 0; }
+
 int stand_in_free(void *memory) {
+    if (memory) wait_for_the_gpu();
     while (__sync_lock_test_and_set(&table_lock, 1)) {}
     struct block *block = memory ? block_of(memory) : NULL;
     if (block && block->type == DEVICE) in_use -= block->size - 512;
@@ -63,7 +70,6 @@ int cuMemAlloc_v2(void **memory, size_t size) {
 }
 
 int cuMemFree_v2(void *memory) { return record("free", gettid() == getpid()), stand_in_free(memory); }
-int cuMemsetD8Async(void *target, int byte, size_t size) { return memset(target, byte, size), 0; }
 
 int cuMemGetInfo_v2(size_t *available, size_t *total) {
     *available = free_bytes();
@@ -95,14 +101,14 @@ int stand_in_callbacks(struct stream *stream, int more) { return stream->callbac
 
 int cuStreamBeginCapture_v2(struct stream *stream, int mode) {
     stream->capture = calloc(1, sizeof(struct graph));
-    return 0;
+    return record("begin-capture", 0), 0;
 }
 
 int cuStreamEndCapture(struct stream *stream, struct graph **graph) {
     int status = setting("FAKE_CAPTURE", 0);
     *graph = status ? NULL : stream->capture;
     stream->capture = NULL;
-    return status;
+    return record("end-capture", 0), status;
 }
 
 int cuGraphGetNodes(struct graph *graph, struct copy **nodes, size_t *count) {
@@ -127,6 +133,7 @@ int cuGraphLaunch(struct graph *graph, void *stream) {
     enum { WRITES_NOTHING = 1, WRITES_ZEROS };
     int fault = setting("FAKE_LAUNCH", 0);
     record("launch", 0);
+    usleep(1000 * setting("FAKE_LAUNCH_MS", 0));
     for (struct copy *each = graph->copies; each < graph->copies + graph->count; each++) {
         if (!fault) memmove(each->target.device, each->source.device, each->width);
         if (fault == WRITES_ZEROS) memset(each->target.device, 0, each->width);

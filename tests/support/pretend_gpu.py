@@ -84,6 +84,14 @@ class InferenceSession:
                 given.update(device_id="0", gpu_mem_limit=str(2**64 - 1))
         self._cpu.initialize_session([], [], *more)
 
+    @property
+    def input_meminfos(self):
+        return [_Namespace(name="Cuda" if self._gpu else "Cpu") for _ in self._cpu.inputs_meta]
+
+    @property
+    def output_meminfos(self):
+        return [_Namespace(name="Cuda" if self._gpu else "Cpu") for _ in self._cpu.outputs_meta]
+
     def get_providers(self):
         return [*self._gpu, "CPUExecutionProvider"]
 

@@ -3,8 +3,11 @@
 import ctypes
 import logging
 import warnings
+from pathlib import Path
 
 import ortboot
+
+from .process import told
 
 
 def graph_session(model="model.onnx", **options):
@@ -102,3 +105,21 @@ def save_as_ort(path, providers=("CPUExecutionProvider",)):
     options.optimized_model_filepath = path.replace(".onnx", ".ort")
     onnxruntime.InferenceSession(path, options, list(providers))
     return options.optimized_model_filepath
+
+
+def compare_sequences(environment, provider, ways, sequences=12):
+    """Check that the generated calls on model.onnx fare in each way as on plain ONNX Runtime."""
+
+    def trace_of(way):
+        program = Path(__file__).parents[1] / "inference" / "programs" / "sequences.py"
+        words = program, way, provider, "model.onnx", sequences
+        return told(environment.command(environment.python, *words))
+
+    methods, plain = trace_of("plain")
+    succeeded = {name for _, name, outcome in plain if not str(outcome).startswith("raises")}
+    assert {name for _, name, _ in plain} >= set(methods)
+    assert succeeded >= {name for name in methods if name.startswith("run")}
+    assert all(all(ended) for _, name, ended in plain if name == "delete")
+    for way in ways:
+        for ours, theirs in zip(trace_of(way)[1], plain):
+            assert ours == theirs, f"{way}: {ours} is {theirs} on plain ONNX Runtime"

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from support import machine, oracles, stacks
-from support.inside import attempt
+from support.inside import attempt, override
 from support.process import codes
 from support.stacks import Stack, provider_loads
 
@@ -112,9 +112,9 @@ def test_report_4_pairs_on_1_6(home):
             onnxruntime.InferenceSession("model.onnx", providers=PAIRS)
         except TypeError as cause:
             plain = str(cause)
-        request = requests.build(requests.collect(PAIRS, None), None, False, installed_release())
+        request = requests.build(release=installed_release(), providers=PAIRS)
         try:
-            construct.session(onnxruntime, "model.onnx", None, request.providers)
+            construct.session("model.onnx", None, request.providers)
         except Exception as cause:
             return plain, f"{type(cause).__name__}: {cause}", request.providers
 
@@ -254,7 +254,7 @@ def test_aarch64_wheels_are_read(home):
         from ortboot._system import loader
 
         as_arm = loader.this_host()._replace(processor="aarch64")
-        loader.this_host = lambda: as_arm
+        override(loader, this_host=lambda: as_arm)
         return ortboot.resolve().libraries
 
     assert [name for name, _, _ in stack.run(resolve_on_arm)] == ["libcudart.so.13"]
