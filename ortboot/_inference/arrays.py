@@ -12,7 +12,7 @@ import functools
 import math
 import sys
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
-from typing import Any, NamedTuple, Union
+from typing import Any, Iterable, NamedTuple, Sequence, Union
 
 import numpy
 
@@ -28,6 +28,7 @@ BFLOAT16 = "bfloat16"
 # NumPy lacks bfloat16, whose bits it holds as unsigned integers.
 NUMPY_DTYPES = {name: numpy.dtype("uint16" if name == BFLOAT16 else name) for name in ELEMENT_TYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items() if name != BFLOAT16}
+FLOATS, MANY_TENSORS = frozenset(("float32", "float16", BFLOAT16)), 4
 DLPACK_CUDA, DLPACK_CUDA_MANAGED = 2, 13
 DLPACK_TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
 
@@ -100,6 +101,21 @@ class Torch:
         """Return a new array on the GPU, and its address."""
         array = self._torch.empty(shape, dtype=self._dtypes[dtype], device=self._device)
         return array, array.data_ptr()
+
+    def can_copy_at_once(self, values: Sequence[Any], dtypes: Iterable[object]) -> bool:
+        """Return whether these native OrtValues are many floats on a GPU, as a decoder's are."""
+        if self.gpu is None or len(values) < MANY_TENSORS or not FLOATS.issuperset(dtypes):
+            return False
+        has_means = hasattr(self._torch, "_foreach_copy_") and hasattr(values[0], "to_dlpack")
+        return has_means and all(value.data_ptr() for value in values)
+
+    def copy_at_once(self, values: Sequence[Any]) -> list[Any]:
+        """Copy such values into new tensors with one kernel, and wait for that."""
+        sources = [self._torch.from_dlpack(value.to_dlpack()) for value in values]
+        copies = [self._torch.empty_like(source) for source in sources]
+        self._torch._foreach_copy_(copies, sources)
+        self._torch.cuda.current_stream(self._device).synchronize()
+        return copies
 
 
 class CuPy:

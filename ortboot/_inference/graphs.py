@@ -94,7 +94,7 @@ class Graphs:
         results = run_without_graph(call)
         if key in self._cache.graphs or call.feed.keys() != self.signature.required:
             return results
-        size = memory.size_of(call.feed, results)
+        size = sum(getattr(each, "nbytes", 0) for each in (*call.feed.values(), *results))
         if size <= MAX_BUFFER_BYTES and self.signature.can_bind(call):
             with self._turn_to_capture(key) as is_granted:
                 if is_granted:

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from ctypes import byref, c_size_t, c_void_p
-from typing import TYPE_CHECKING, Any, Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from ortboot._data.providers import CUDA, GRAPH_OPTIONS, STREAM_OPTION
 from ortboot._errors import is_ort_class
@@ -164,14 +164,6 @@ def shrink_arena(native: Native, output: str, gpu: int) -> None:
     except Exception as error:
         if not is_ort_class(type(error)):
             raise
-
-
-def size_of(feed: Mapping[str, Any], outputs: Iterable[Any]) -> int:
-    """Return the bytes of a run's inputs and outputs. ONNX Runtime does not tell what it takes."""
-    size = 0
-    for array in (*feed.values(), *outputs):
-        size += getattr(array, "nbytes", 0)
-    return size
 
 
 def has_free_sizes(session: Session) -> bool:

@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, 
 
 from numpy import ndarray
 
-from ortboot._data.providers import CONVOLUTIONS, CUDA, DTYPES_BY_ORT_NAME
+from ortboot._data.providers import (
+    CONVOLUTIONS,
+    CPU,
+    CUDA,
+    DTYPES_BY_ORT_NAME,
+    NEWEST_KNOWN_RELEASE,
+)
 from ortboot._errors import Failure, bad_option, is_ort_class, log
 from ortboot._inference import memory, shapes
 from ortboot._ort import construct, failures, placement, private, runtime
@@ -29,11 +35,13 @@ if TYPE_CHECKING:
     from ortboot._ort.protocols import Native, RunOptions, Session
     from ortboot._ort.request import SessionRequest
 
+    Run = Callable[..., Sequence[Any]]
+
 # torch and CuPy each have a class of this name, and raise it if they cannot allocate an output.
 OUT_OF_MEMORY_CLASS = "OutOfMemoryError"
 
 # A WeakKeyDictionary would run Python code as a session ends, where Ctrl-C is swallowed.
-_runners: dict[weakref.ref[Native], Runner] = {}
+runners: dict[weakref.ref[Native], Runner] = {}
 
 
 class Call(NamedTuple):
@@ -46,11 +54,17 @@ class Call(NamedTuple):
     """
 
     native: Native
-    inherited: Callable[..., Sequence[Any]]
+    inherited: Run
     names: Sequence[str] | None
     feed: Mapping[str, Any]
     run_options: RunOptions | None
     library: Library | None = None
+
+    def run_inherited(self, feed: Mapping[str, Any]) -> Sequence[Any]:
+        """Make the call as plain ONNX Runtime would, with a feed that it takes."""
+        if self.run_options is None:  # A wrapper may lack that parameter.
+            return self.inherited(self.names, feed)
+        return self.inherited(self.names, feed, self.run_options)
 
 
 class Signature(NamedTuple):
@@ -95,31 +109,30 @@ class Runner:
     def __init__(self, session: Session) -> None:
         self._signature = Signature.of(session)
 
-    def run(self, call: Call) -> Sequence[Any]:
+    def run(
+        self, native: Native, inherited: Run, names: Any, feed: Any, run_options: RunOptions | None
+    ) -> Sequence[Any]:
         """Answer a call, or raise a Failure or an exception of ONNX Runtime's."""
-        for value in call.feed.values():
-            if type(value) is not ndarray and is_tensor(value):
-                return self._run_tensors(call)
-        return self._answer(call)
+        return self._run_any(Call(native, inherited, names, feed, run_options))
 
-    def _run_tensors(self, call: Call) -> Sequence[Any]:
+    def _run_any(self, call: Call) -> Sequence[Any]:
+        """Answer a call whose feed may hold anything."""
+        if not any(map(is_tensor, call.feed.values())):
+            return self._answer(call)
         if not private.is_orts_own(call.inherited):
             with suppress(Exception):  # Somebody's wrapper may know what to do with tensors.
                 return self._run_model(call)
         return self._answer(_tensors().accept(call, self._signature, self.gpu))
 
-    def _run_model(self, call: Call) -> Sequence[Any]:
-        """Run the model on a feed whose tensors, if it has any, have been accepted."""
-        _, inherited, names, feed, run_options, library = call
-        if library:
-            outputs: Sequence[Any] = _tensors().run(call, self._signature, self.gpu)
-            return outputs
-        # A wrapper may lack the last parameter.
-        return (
-            inherited(names, feed) if run_options is None else inherited(names, feed, run_options)
-        )
+    def _answer(self, call: Call) -> Sequence[Any]:
+        """Answer a call whose tensors, if it has any, have been accepted."""
+        return self._run_model(call)
 
-    _answer = _run_model
+    def _run_model(self, call: Call) -> Sequence[Any]:
+        if call.library is None:
+            return call.run_inherited(call.feed)
+        outputs: Sequence[Any] = _tensors().run(call, self._signature, self.gpu)
+        return outputs
 
 
 class GpuRunner(Runner):
@@ -135,6 +148,12 @@ class GpuRunner(Runner):
         self._name = describe(request.model)
         self._options = dict(session.get_provider_options().get(CUDA, {}))
         self._has_graph_of_orts = memory.has_graph_of_orts(session)
+        self._output_names = [each.name for each in session.get_outputs()]
+        is_known = runtime.release() <= NEWEST_KNOWN_RELEASE and session.get_providers() == [
+            CUDA,
+            CPU,
+        ]
+        self._may_run_directly = is_known and not graphs and not self._has_graph_of_orts
         # CuPy destroys a stream together with its object, and ONNX Runtime has only the address.
         self._streams = request.streams
 
@@ -148,20 +167,37 @@ class GpuRunner(Runner):
         if any(node.provider == CUDA and node.operator in CONVOLUTIONS for node in nodes):
             self._plans = shapes.PlanCache(runtime.release())
 
-    def run(self, call: Call) -> Sequence[Any]:
-        """Answer a call, and then give memory back if that is due."""
+    def run(
+        self, native: Native, inherited: Run, names: Any, feed: Any, run_options: RunOptions | None
+    ) -> Sequence[Any]:
+        """Answer a call, and then give memory back if that is due.
+
+        Threads of small runs queue for the GIL, and each call made here costs them a few percent.
+        So NumPy's arrays go straight to the native session, which is all that `inherited` would do.
+        """
+        size, is_direct = 0, self._may_run_directly and feed.keys() >= self._signature.required
+        for value in feed.values():
+            size += getattr(value, "nbytes", 0)
+            is_direct = is_direct and type(value) is ndarray
         try:
-            outputs = Runner.run(self, call)
+            if is_direct and private.is_orts_own(inherited):
+                outputs = native.run(names or self._output_names, feed, run_options)
+                if self._plans:
+                    self._watch_shapes(feed)
+            else:
+                outputs = self._run_any(Call(native, inherited, names, feed, run_options))
         except Exception as error:
             if not _may_pass(error):
                 raise
-            outputs = self._run_again(call, error)
+            outputs = self._run_again(Call(native, inherited, names, feed, run_options), error)
 
         policy = self._policy
-        is_due = policy and policy.is_due_after(memory.size_of(call.feed, outputs))
-        if policy and is_due and memory.idle_probe(self.gpu).is_idle():
-            policy.note_release()
-            self.release_memory(call.native)
+        if policy and isinstance(outputs, list):  # A wrapper may return anything.
+            for value in outputs:
+                size += getattr(value, "nbytes", 0)
+            if policy.is_due_after(size) and memory.idle_probe(self.gpu).is_idle():
+                policy.note_release()
+                self.release_memory(native)
         return outputs
 
     def release_memory(self, native: Native) -> None:
@@ -184,14 +220,14 @@ class GpuRunner(Runner):
                 "Use IO binding, or pass enable_cuda_graph to ortboot, with 1.18 or later.",
             )
         if self._plans:
-            self._watch_shapes(call)
+            self._watch_shapes(call.feed)
         return outputs
 
-    def _watch_shapes(self, call: Call) -> None:
+    def _watch_shapes(self, feed: Mapping[str, Any]) -> None:
         """Warn, only once, if the session keeps planning its convolutions."""
         with self._plans_lock:
             plans = self._plans
-            if not plans or not plans.is_thrashing_after(shapes.shapes_for_convolutions(call.feed)):
+            if not plans or not plans.is_thrashing_after(shapes.shapes_for_convolutions(feed)):
                 return
             self._plans = None
         placement.warn_of(self._name, shapes.advice(plans.capacity))
@@ -203,7 +239,7 @@ class GpuRunner(Runner):
         if not failures.is_capture_conflict(first_error):
             free_memory(self.gpu, first_error, own=call.native)
         try:
-            return failures.retry_during_capture(super().run, call)
+            return failures.retry_during_capture(self._run_any, call)
         except Exception as error:
             if not failures.is_out_of_memory(error):
                 raise
@@ -220,14 +256,9 @@ class GpuRunner(Runner):
             raise Failure(problem) from (None if isinstance(error, Failure) else error)
 
 
-def attach(native: Native, runner: Runner) -> None:
-    """Have a runner serve a native session until that ends."""
-    _runners[weakref.ref(native, _runners.pop)] = runner
-
-
 def runner_of(native: Native | None) -> Runner | None:
     """Return the runner of a native session, or None if that is not one of ortboot's."""
-    return None if native is None else _runners.get(weakref.ref(native))
+    return None if native is None else runners.get(weakref.ref(native))
 
 
 def release_memory(session: Session) -> None:
@@ -247,7 +278,7 @@ def free_memory(gpu: int, error: Exception, own: Native | None = None) -> None:
     """Free what sessions, torch and CuPy have cached on a GPU, as far as that may cure an error."""
     is_own_limit = failures.ARENA_AT_ITS_LIMIT in str(error)
     memory.idle_probe(gpu).wait()
-    for reference, runner in _runners.copy().items():
+    for reference, runner in runners.copy().items():
         native = reference()
         may_help = runner.gpu == gpu and (native is own or not is_own_limit)
         if native and may_help and isinstance(runner, GpuRunner) and not runner.keeps_memory:
@@ -264,8 +295,9 @@ def free_memory(gpu: int, error: Exception, own: Native | None = None) -> None:
 
 def is_tensor(value: object) -> bool:
     """Return whether a value is an array of some library other than NumPy and ONNX Runtime."""
-    is_array = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
-    return is_array and not isinstance(value, ndarray) and not is_ort_class(type(value))
+    if isinstance(value, ndarray) or is_ort_class(type(value)):
+        return False
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
 def _dtypes_of(arguments: Iterable[Any]) -> dict[str, str | None]:

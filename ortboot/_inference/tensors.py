@@ -22,6 +22,7 @@ from ortboot._inference.arrays import (
     NUMPY_DTYPES,
     Standard,
     Tensor,
+    Torch,
 )
 from ortboot._inference.streams import DEFAULT_STREAM
 from ortboot._ort import private
@@ -72,17 +73,14 @@ def accept(call: Call, signature: Signature, gpu: int | None) -> Call:
 
 def run(call: Call, signature: Signature, gpu: int | None) -> list[Any]:
     """Run a call that has been accepted, and return arrays of its library."""
-    assert call.library
-    names = call.names or signature.outputs
+    library, names = call.library, call.names or signature.outputs
+    assert library
     kinds = set(map(type, call.feed.values()))
     is_worth_binding = Tensor in kinds or BFLOAT16 in map(signature.outputs.get, names)
     can_bind = kinds <= {Tensor, numpy.ndarray} and signature.can_bind(call)
     if not (is_worth_binding and can_bind and private.is_orts_own(call.inherited)):
         feed = {name: _for_run(name, value) for name, value in call.feed.items()}
-        options = () if call.run_options is None else (call.run_options,)
-        return [
-            _from_run(each, call.library) for each in call.inherited(call.names, feed, *options)
-        ]
+        return [_from_run(each, library) for each in call.run_inherited(feed)]
 
     binding, device = bind_inputs(call.native, call.feed), private.device(gpu)
     distinct_names = dict.fromkeys(names)
@@ -91,11 +89,19 @@ def run(call: Call, signature: Signature, gpu: int | None) -> list[Any]:
     call.native.run_with_iobinding(binding, call.run_options)
     if run_entry(call.run_options, NO_WAIT_ENTRY) == "1":
         binding.synchronize_outputs()
-    outputs = {
-        name: Tensor(value.data_ptr(), value.shape(), str(signature.outputs[name]), gpu, binding)
-        for name, value in zip(distinct_names, binding.get_outputs())
-    }
-    return deliver([outputs[name] for name in names], call.library)
+    by_name = dict(zip(distinct_names, binding.get_outputs()))
+    values, dtypes = [by_name[name] for name in names], [signature.outputs[name] for name in names]
+    if (
+        isinstance(library, Torch)
+        and library.gpu == gpu
+        and library.can_copy_at_once(values, dtypes)
+    ):
+        return library.copy_at_once(values)
+    outputs = [
+        Tensor(value.data_ptr(), value.shape(), str(dtype), gpu, value)
+        for value, dtype in zip(values, dtypes)
+    ]
+    return deliver(outputs, library)
 
 
 def bind_inputs(native: Native, feed: Mapping[str, Any]) -> Binding:

@@ -6,6 +6,7 @@ They have been the same from 1.6 to 1.32. A release that renames one gives "ort-
 from __future__ import annotations
 
 import functools
+import operator
 import os
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple
@@ -22,7 +23,10 @@ if TYPE_CHECKING:
 CREATE, RESET = "_create_inference_session", "_reset_session"
 ATTRIBUTES = ("_sess", "_model_path", "_model_bytes", "_sess_options", "_sess_options_initial")
 
-_wrapped: dict[object, Any] = {}  # This has the function beneath each of `patch`'s wrappers.
+# This returns a session's native one, which copies share and `set_providers` replaces.
+native: Callable[[Session], Native] = operator.attrgetter("_sess")
+
+_own_functions: set[object] = set()  # `patch`'s wrappers around such functions count as well.
 
 
 class Unfinished(NamedTuple):
@@ -49,14 +53,19 @@ def session_class() -> type[Session]:
 
 def is_orts_own(method: object) -> bool:
     """Return whether a bound method runs ONNX Runtime's own code, with nobody's wrapper on it."""
-    function = method.__func__ if type(method) is MethodType else None
-    function = _wrapped.get(function, function) if type(function) is FunctionType else None
-    return type(function) is FunctionType and function.__globals__ is vars(_python_layer())
+    if type(method) is not MethodType or type(function := method.__func__) is not FunctionType:
+        return False
+    if function not in _own_functions:
+        if function.__globals__ is not vars(_python_layer()):
+            return False
+        _own_functions.add(function)
+    return True
 
 
-def note_wrapper(wrapper: object, original: object) -> None:
+def note_wrapper(wrapper: object, original: Callable[..., Any]) -> None:
     """Have `is_orts_own` look through a wrapper of ortboot's."""
-    _wrapped[wrapper] = original
+    if is_orts_own(MethodType(original, session_class())):
+        _own_functions.add(wrapper)
 
 
 def construct(
@@ -106,11 +115,6 @@ def is_being_constructed(session: Session) -> bool:
 def require_attributes(session: Session) -> None:
     """Raise a Failure unless a session has the attributes that this module reads."""
     _require(name for name in ATTRIBUTES if name not in vars(session))
-
-
-def native(session: Session) -> Native:
-    """Return the native session, which copies share and `set_providers` replaces."""
-    return session._sess
 
 
 def model_of(session: Session) -> str | bytes:

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any, Callable, cast
 from ortboot._advice.explain import ExplainFailures
 from ortboot._data.providers import CUDA
 from ortboot._errors import Failure
-from ortboot._inference import runner as runners
-from ortboot._inference.runner import Call, GpuRunner, Runner, runner_of
+from ortboot._inference.runner import GpuRunner, Runner, runner_of, runners
 from ortboot._ort import private, settings, state
 from ortboot._ort.private import Unfinished
 from ortboot._session import checks, redirect
@@ -102,7 +101,7 @@ def attach(session: Session, runner: Runner, own_settings: Settings | None = Non
     if own_settings:
         vars(session)[OWN_SETTINGS] = own_settings
     native = private.native(session)
-    runners.attach(native, runner)
+    runners[weakref.ref(native, runners.pop)] = runner
     if isinstance(runner, GpuRunner):
         vars(session)[LAST_REFERENCE] = LastReference(native)
 
@@ -111,16 +110,19 @@ def run(session: Session, inherited: Method, /, *arguments: Any, **keywords: Any
     """Serve `run`. A call that ONNX Runtime's own method would not take is only passed on."""
     native = private.native(session)
     runner = runner_of(native)
-    try:
-        names, feed, run_options = _arguments_of_run(*arguments, **keywords)
-    except TypeError:
-        feed = None
+    if len(arguments) == 2 and not keywords:  # This is the usual call, and quicker to take apart.
+        (names, feed), run_options = arguments, None
+    else:
+        try:
+            names, feed, run_options = _arguments_of_run(*arguments, **keywords)
+        except TypeError:
+            feed = None
     if runner is None or (type(feed) is not dict and not isinstance(feed, Mapping)):
         return inherited(*arguments, **keywords)
     if names is not None and type(names) is not list and isinstance(names, Iterator):
         names = list(names)  # A second try needs them again.
     try:
-        return runner.run(Call(native, inherited, names, feed, run_options))
+        return runner.run(native, inherited, names, feed, run_options)
     except Failure:
         with ExplainFailures():  # Any other exception is to stay as ONNX Runtime raised it.
             raise

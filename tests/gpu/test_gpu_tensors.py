@@ -160,7 +160,7 @@ def test_output_is_not_overwritten_before_it_is_read(subtracts, options):
 
         # Without the cure, torch gets ONNX Runtime's own memory.
         def share(outputs, _library):
-            return [torch.from_dlpack(outputs[0].owner.get_outputs()[0].to_dlpack())]
+            return [torch.from_dlpack(each.owner.to_dlpack()) for each in outputs]
 
         override(tensors, deliver=share)
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -246,6 +246,24 @@ def test_either_device_into_either_session(subtracts, options):
     dtypes = ("model.onnx", "float32"), (models.save(model, subtracts, "edges.onnx"), "bfloat16")
     places = ["cpu and cpu give cpu", "cpu and cuda give cuda", "cuda and cpu give cuda"]
     assert subtracts.run(program) == [[*places, "cuda and cuda give cuda"], 8]
+
+
+def test_many_outputs_are_tensors_of_their_own(gpu):
+    def program():
+        import torch
+
+        session, kept = ortboot.create_session("model.onnx"), []
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for rows in (3, 0, 5, 3):
+                x = torch.rand(rows, 6, device="cuda")
+                kept.append((x, session.run(None, {"x": x})))
+        del session
+        assert all(torch.equal(torch.hstack(parts), x) for x, parts in kept)
+        return len({part.untyped_storage().data_ptr() for part in kept[0][1]})
+
+    outputs = [f"y{index}" for index in range(6)]
+    models.save(models.one_node("Split", {"x": ("FLOAT", ("rows", 6))}, outputs, axis=1), gpu)
+    assert gpu.run(program) == 6
 
 
 def test_outputs_of_unknown_size_and_inputs_that_the_cpu_reads(gpu):
