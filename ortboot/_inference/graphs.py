@@ -37,7 +37,7 @@ from ortboot._system.signals import defer_signals
 if TYPE_CHECKING:
     from ortboot._inference.runner import Call
     from ortboot._ort.placement import PlacedNodes
-    from ortboot._ort.protocols import RunOptions, Session
+    from ortboot._ort.protocols import Native, RunOptions, Session
     from ortboot._ort.request import SessionRequest
 
 RUNS_BEFORE_CAPTURE, RUNS_OPTION = 2, "min_num_runs_before_cuda_graph_capture"
@@ -64,7 +64,8 @@ class Graphs:
         self, twin: Session, stream: Stream, request: SessionRequest, nodes: PlacedNodes
     ) -> None:
         self.signature, self.gpu = Signature.of(twin), stream.gpu
-        self._twin, self._stream, self._name = private.native(twin), stream, describe(request.model)
+        self._twin: Native | None = private.native(twin)  # It is dropped if it proves useless.
+        self._stream, self._name = stream, describe(request.model)
         options = request.providers[CUDA]
         self._callers_stream = int(options.get(STREAM_OPTION, 0))
         self._knows_nodes = bool(nodes)
@@ -77,7 +78,7 @@ class Graphs:
         )
         self._buffer: Buffer | None = None  # Replays take turns, so they can share it.
         self._broken_captures = 0
-        self._has_given_up = self._has_warned = False
+        self._has_warned = False
 
     def run(self, call: Call, run_without_graph: Callable[[Call], Sequence[Any]]) -> Sequence[Any]:
         """Replay a call's graph. If it has none, run it without, and then perhaps capture one."""
@@ -146,7 +147,8 @@ class Graphs:
         try:
             self._cache.clear()
             self._buffer = None
-            memory.shrink_arena(self._twin, next(iter(self.signature.outputs)), self.gpu)
+            if self._twin:
+                memory.shrink_arena(self._twin, next(iter(self.signature.outputs)), self.gpu)
         finally:
             self._lock.release()
 
@@ -193,16 +195,14 @@ class Graphs:
     @contextmanager
     def _turn_to_capture(self, key: Key) -> Iterator[bool]:
         """Yield whether to capture a key now. If so, the block is alone and Ctrl-C waits for it."""
-        is_done = self._has_given_up or key in self._cache.graphs or sys.is_finalizing()
-        if is_done or self._lock.locked():
+        if self._lock.locked() or key in self._cache.graphs or sys.is_finalizing():
             yield False
             return
         with self._lock:
-            is_wanted = self._cache.admits(key)
-            if is_wanted:
+            if self._twin and self._cache.admits(key):
                 with defer_signals(), state.gate.exclusive_if_free() as is_free:
                     if is_free:
-                        with state.capture_lock, streams.using(self.gpu):
+                        with streams.using(self.gpu):
                             yield True
                         return
         yield False
@@ -229,7 +229,11 @@ class Graphs:
     def _add(
         self, key: Key, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], sample: Sample
     ) -> None:
-        self._cache.graphs[key] = Replay(self._twin, self._stream, inputs, outputs, sample)
+        assert self._twin
+        try:
+            self._cache.graphs[key] = Replay(self._twin, self._stream, inputs, outputs, sample)
+        finally:  # A callback of ONNX Runtime's would abort the process if it outlived the twin.
+            streams.wait_for(self._stream.handle)
         self._broken_captures = 0
         log(f"{self._name} has a new CUDA graph.")
 
@@ -252,8 +256,8 @@ class Graphs:
                 reason = f"{MAX_BROKEN_CAPTURES} captures have failed (the log says why)"
             else:
                 return
-        self._has_given_up = True
         self._cache.clear()
+        self._twin = self._buffer = None
         self._warn_once(reason)
 
     def _warn_once(self, reason: str) -> None:

@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 import time
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 from typing import TYPE_CHECKING
 
 from ortboot._data.providers import CUDA, GRAPH_OPTIONS, STREAM_OPTION
@@ -104,10 +104,11 @@ class IdleProbe:
         self._gpu = gpu
         self._modules: list[c_void_p] = []
         self._image: c_void_p | None = None
-        self._next_try = 0.0
+        self._context_id, self._next_try = 0, 0.0
 
     def prepare(self) -> None:
         """Fill the stock. A module that fails to load will make the GPU seem idle."""
+        self._forget_if_reset()
         with streams.freeing(self._gpu):
             self._image = self._image or _compile_empty_module()
             while len(self._modules) < PROBES:
@@ -130,6 +131,7 @@ class IdleProbe:
         """Wait for the work that is queued on the GPU, and return whether it is seen to be done."""
         if sys.is_finalizing():  # A new thread would never start.
             return False
+        self._forget_if_reset()
         try:
             module = self._modules.pop()
         except IndexError:
@@ -138,6 +140,13 @@ class IdleProbe:
             return False
         self.prepare()
         return True
+
+    def _forget_if_reset(self) -> None:
+        """Drop the stock if the program has reset the GPU, which has destroyed every module."""
+        context_id = c_uint64()
+        driver.call("cuCtxGetId", driver.context(self._gpu), byref(context_id))
+        if context_id.value != self._context_id:
+            self._modules, self._image, self._context_id = [], None, context_id.value
 
     def _unload(self, module: c_void_p) -> None:
         with streams.freeing(self._gpu):

@@ -17,11 +17,10 @@ from ortboot._inference import arrays, streams, tensors
 from ortboot._inference.streams import (
     CU_MEMORYTYPE_DEVICE,
     CU_MEMORYTYPE_HOST,
-    CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
     Buffer,
     Stream,
 )
-from ortboot._ort import failures, runtime
+from ortboot._ort import failures, runtime, state
 from ortboot._ort.construct import LOG_ONLY_FATAL
 
 if TYPE_CHECKING:
@@ -29,6 +28,8 @@ if TYPE_CHECKING:
     from ortboot._ort.protocols import Binding, Native
 
 CU_GRAPH_NODE_TYPE_MEMCPY, CU_GRAPH_NODE_TYPE_HOST = 1, 3
+# In this mode a capture forbids calls such as cudaMalloc only to the thread that makes it.
+CAPTURE_MODE_THREAD_LOCAL = 1
 # The first run of a shape plans its memory, and the second allocates by that plan.
 RUNS_TO_WARM_UP = 2
 # Kernels that add with atomic operations round differently each time.
@@ -108,7 +109,6 @@ class Replay:
             # at the session's end. This one has them freed.
             self._reset(sample)
             failures.retry_during_capture(native.run_with_iobinding, binding, None)
-            streams.wait_for(stream.handle)
 
         self._reset(sample)
         self.launch()
@@ -138,15 +138,15 @@ class Replay:
         options.add_run_config_entry(tensors.NO_WAIT_ENTRY, "1")
         stream, graph, was_collecting = c_void_p(self._stream.handle), c_void_p(), gc.isenabled()
         try:
-            try:
-                gc.disable()  # A collection could end a session, which waits for the whole GPU.
-                # In this mode a capture forbids calls such as cudaMalloc only to its own thread.
-                streams.call("cuStreamBeginCapture_v2", stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-                native.run_with_iobinding(binding, options)
-            finally:
-                status = driver.call("cuStreamEndCapture", stream, byref(graph))
-                if was_collecting:
-                    gc.enable()
+            with state.capture_lock:
+                try:
+                    gc.disable()  # A collection could end a session, which waits for the whole GPU.
+                    streams.call("cuStreamBeginCapture_v2", stream, CAPTURE_MODE_THREAD_LOCAL)
+                    native.run_with_iobinding(binding, options)
+                finally:
+                    status = driver.call("cuStreamEndCapture", stream, byref(graph))
+                    if was_collecting:
+                        gc.enable()
             streams.check("cuStreamEndCapture", status)
             for node in _nodes_of(graph):
                 self._make_independent_of_host(node)

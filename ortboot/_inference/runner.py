@@ -160,8 +160,8 @@ class GpuRunner(Runner):
         self._arena = memory.Arena(session, self.gpu)
         self.keeps_memory = request.keep_memory or not self._arena.can_shrink
         self._policy = None
-        if not self.keeps_memory and memory.has_free_sizes(session):
-            self._policy = memory.ReleasePolicy()
+        if self._arena.can_shrink and memory.has_free_sizes(session):
+            self._policy = None if self.keeps_memory else memory.ReleasePolicy()
             memory.idle_probe(self.gpu).prepare()
         self._plans, self._plans_lock = None, threading.RLock()
         if any(node.provider == CUDA and node.operator in CONVOLUTIONS for node in nodes):
@@ -267,7 +267,7 @@ def release_memory(session: Session) -> None:
         return
     native, gpu = private.native(session), construct.require_provider(session, CUDA, None)
     runner = runner_of(native)
-    memory.idle_probe(gpu).wait()
+    memory.idle_probe(gpu).wait()  # Otherwise the driver would wait, and hold up every run.
     if isinstance(runner, GpuRunner):
         runner.release_memory(native)
     else:

@@ -21,7 +21,7 @@ from ortboot._gpu import driver, state
 # https://docs.nvidia.com/cuda/cuda-driver-api/stream-sync-behavior.html
 DEFAULT_STREAM = 1
 CU_STREAM_NON_BLOCKING = 1
-CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, CU_STREAM_CAPTURE_MODE_RELAXED = 1, 2
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 2, 9
 CU_MEMORYTYPE_HOST, CU_MEMORYTYPE_DEVICE = 1, 2
 CALL_FAILED = Problem("session-failed", "The NVIDIA driver refused a call.")

@@ -8,6 +8,7 @@ them. Loading the same model as ONNX shows both.
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -130,7 +131,7 @@ def _saving_quietly(options: SessionOptions, path: Path) -> Iterator[None]:
 @contextmanager
 def _scratch_path() -> Iterator[Path]:
     """Yield the path of a file to write. On Linux it is in memory, as no folder may be writable."""
-    if os.path.isdir(OPEN_FILES):
+    if sys.platform == "linux" and os.path.isdir(OPEN_FILES):
         with child.scratch_file() as file:
             yield Path(OPEN_FILES, str(file.fileno()))
     else:

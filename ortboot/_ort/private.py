@@ -36,11 +36,13 @@ class Unfinished(NamedTuple):
         attributes: All that the constructor has set so far.
         create: ONNX Runtime's function CREATE, with no object bound to it.
         more: The arguments that followed the providers, such as the optimisers to leave out.
+        keywords: Any that were given by name.
     """
 
     attributes: Mapping[str, Any]
     create: Callable[..., object]
     more: tuple[object, ...]
+    keywords: Mapping[str, object]
 
 
 @functools.lru_cache(maxsize=None)
@@ -77,9 +79,9 @@ def construct(
     providers are passed to the method beneath it.
     """
 
-    def create(_names: object, _values: object, *more: object) -> None:
+    def create(_names: object, _values: object, *more: object, **keywords: object) -> None:
         session_class().disable_fallback(session)
-        getattr(kind, CREATE)(session, *lists, *more)
+        getattr(kind, CREATE)(session, *lists, *more, **keywords)
 
     session = kind.__new__(kind)
     vars(session)[CREATE] = create
@@ -101,7 +103,7 @@ def finish(
     session._sess_options = options
     vars(session)[CREATE] = unfinished.create
     try:
-        unfinished.create(session, *lists, *unfinished.more)
+        unfinished.create(session, *lists, *unfinished.more, **unfinished.keywords)
     finally:
         del vars(session)[CREATE]
     return session

@@ -67,8 +67,8 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
         """Compute the outputs of an IO binding, from a CUDA graph if the session has those."""
         return run_with_iobinding(self, super().run_with_iobinding, *arguments, **keywords)
 
-    def _create_inference_session(self, *arguments: Any) -> None:
-        create(self, super()._create_inference_session, *arguments)
+    def _create_inference_session(self, *arguments: Any, **keywords: Any) -> None:
+        create(self, super()._create_inference_session, *arguments, **keywords)
 
     def _reset_session(self, *arguments: Any) -> None:
         reset(self, super()._reset_session, *arguments)
@@ -109,7 +109,7 @@ def attach(session: Session, runner: Runner, own_settings: Settings | None = Non
 def run(session: Session, inherited: Method, /, *arguments: Any, **keywords: Any) -> Any:
     """Serve `run`. A call that ONNX Runtime's own method would not take is only passed on."""
     native = private.native(session)
-    runner = runner_of(native)
+    runner = runners.get(weakref.ref(native)) if native else None
     if len(arguments) == 2 and not keywords:  # This is the usual call, and quicker to take apart.
         (names, feed), run_options = arguments, None
     else:
@@ -151,13 +151,18 @@ def run_with_iobinding(
 
 
 def create(
-    session: Session, inherited: Method, providers: object, provider_options: object, *more: object
+    session: Session,
+    inherited: Method,
+    providers: object,
+    provider_options: object,
+    *more: object,
+    **keywords: object,
 ) -> None:
     """Make the native session for `set_providers`, or for a constructor under `patch`."""
     vars(session).pop(LAST_REFERENCE, None)
     chosen = _settings_of(session)
     if chosen is None or private.is_being_constructed(session):
-        inherited(providers, provider_options, *more)
+        inherited(providers, provider_options, *more, **keywords)
         return
 
     try:
@@ -170,13 +175,14 @@ def create(
 
     # The work is done on a plain object, as a subclass's methods may not work yet.
     if request is None:
-        inherited(providers, provider_options, *more)
+        inherited(providers, provider_options, *more, **keywords)
         plain = object.__new__(OrtSession)
         vars(plain).update(vars(session))
         attach(plain, Runner(plain))
     else:
         OrtSession.disable_fallback(session)
-        unfinished = Unfinished(vars(session), cast("MethodType", inherited).__func__, more)
+        orts_create = cast("MethodType", inherited).__func__
+        unfinished = Unfinished(vars(session), orts_create, more, keywords)
         with ExplainFailures(request.without_tensorrt().libraries):
             plain = open_session(request._replace(unfinished=unfinished))
         vars(session).update(vars(plain))

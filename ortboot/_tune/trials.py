@@ -26,7 +26,7 @@ Outputs = Sequence[Any]
 
 MIN_NEW_SHAPES = 3  # This many are timed after the first shape, if the model takes them.
 STEADY_SECONDS = 0.3
-TURNS_TO_CAPTURE = 2  # Once the largest shape has been seen, each is captured in its second run.
+TURNS_TO_CAPTURE = 2  # A shape is captured in its second run, and its third is a replay.
 ROUNDING_DISTANCE = 0.0001  # Two runs on the CPU that differ by more have a random output.
 
 

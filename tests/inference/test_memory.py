@@ -294,6 +294,15 @@ def test_release_waits_until_the_gpu_is_idle(copying):
     assert while_busy >= 256 and afterwards < 5
 
 
+def test_memory_comes_back_after_the_program_has_reset_the_gpu(copying):
+    def program():
+        ortboot.create_session("wide.onnx")
+        os.environ["FAKE_CONTEXT_ID"] = "2"
+        return mib_held_after_a_large_run(ortboot.create_session("wide.onnx"))
+
+    assert copying.run(program) < 5
+
+
 def test_release_does_not_wait_for_another_threads_run(copying):
     def program():
         ortboot.preload()

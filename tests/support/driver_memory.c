@@ -40,8 +40,14 @@ int stand_in_allocate(void **memory, size_t size, int type) {
 /* Freeing memory and unloading a module both wait for the work that is queued on the GPU. */
 static void wait_for_the_gpu(void) { usleep(1000 * setting("FAKE_BUSY_MS", 0)); }
 
-int cuModuleLoadData(void **module, void *image) { return *module = blocks, 0; }
-int cuModuleUnload(void *module) { return wait_for_the_gpu(), 0; }
+/* A module is the id of its context, and must not be used once that has been reset. */
+int cuCtxGetId(void *context, unsigned long long *id) { return *id = setting("FAKE_CONTEXT_ID", 1), 0; }
+int cuModuleLoadData(size_t *module, void *image) { return *module = setting("FAKE_CONTEXT_ID", 1), 0; }
+
+int cuModuleUnload(size_t module) {
+    if (module != setting("FAKE_CONTEXT_ID", 1)) abort();
+    return wait_for_the_gpu(), 0;
+}
 
 int stand_in_free(void *memory) {
     if (memory) wait_for_the_gpu();
