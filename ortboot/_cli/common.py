@@ -10,7 +10,7 @@ import sys
 from ortboot._errors import Failure, bad_option
 from ortboot._gpu import names
 from ortboot._gpu.devices import DeviceChoice
-from ortboot._gpu.target import DriverInfo, Gpu, Machine
+from ortboot._gpu.target import Driver, Gpu, Machine
 from ortboot._ort.options import parse_device
 
 SUCCESS = 0
@@ -92,7 +92,7 @@ def gpu(text: str) -> Gpu:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def driver(text: str) -> DriverInfo:
+def driver(text: str) -> Driver:
     """Parse the value of `--driver`, which is a version."""
     try:
         return names.read_driver(text)

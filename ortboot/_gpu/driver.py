@@ -19,7 +19,7 @@ from ortboot._data.libraries import DRIVER_NAMES
 from ortboot._data.statuses import NO_DEVICE, NOT_FOUND, NOT_INITIALIZED, SUCCESS
 from ortboot._errors import Failure, Problem
 from ortboot._gpu import causes, machine, nvml, state
-from ortboot._gpu.target import DriverInfo, Gpu
+from ortboot._gpu.target import Driver, Gpu
 from ortboot._system import limits, loader
 from ortboot._system.host import Host
 from ortboot._system.loader_path import driver_file
@@ -72,13 +72,13 @@ def call(function: str, *arguments: object) -> int:
     return NOT_FOUND if entry is None else int(entry(*arguments))
 
 
-def info() -> DriverInfo:
+def info() -> Driver:
     """Open the driver, and return its path and the newest CUDA that it runs."""
     open_library()
     version = c_int()
     if call("cuDriverGetVersion", byref(version)) != SUCCESS or not version.value:
-        return DriverInfo(None, state.library_path)
-    return DriverInfo(unpack_version(version.value), state.library_path)
+        return Driver(None, state.library_path)
+    return Driver(unpack_version(version.value), state.library_path)
 
 
 def unpack_version(packed: int) -> tuple[int, int]:

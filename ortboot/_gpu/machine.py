@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ortboot._binary import BinaryError
 from ortboot._data.libraries import DRIVER_NAMES
-from ortboot._gpu.target import DriverInfo, Gpu, Target, this_python
+from ortboot._gpu.target import Driver, Gpu, Target, this_python
 from ortboot._system import loader_path
 from ortboot._system.host import Host
 
@@ -32,7 +32,7 @@ def this_machine(host: Host) -> Target:
     return target._replace(driver=driver_from_files(path, host)).with_gpus(_gpus_from_files(host))
 
 
-def driver_from_files(path: str, host: Host) -> DriverInfo | None:
+def driver_from_files(path: str, host: Host) -> Driver | None:
     """Describe the driver library at a path without loading it. Return None if that fails."""
     # `names` imports `re` and `difflib`, which are too slow for every start-up.
     from ortboot._gpu import names

@@ -8,7 +8,7 @@ import re
 from typing import Mapping
 
 from ortboot._data import gpus
-from ortboot._gpu.target import DriverInfo, Gpu
+from ortboot._gpu.target import Driver, Gpu
 from ortboot._system.host import version_numbers
 
 MAX_NAME_LENGTH = 100
@@ -43,7 +43,7 @@ def read_gpu(text: str) -> Gpu:
     )
 
 
-def read_driver(text: str) -> DriverInfo:
+def read_driver(text: str) -> Driver:
     """Return the driver that a user has named, or raise a ValueError that says what would do."""
     driver = parse_driver(text)
     if driver:
@@ -72,7 +72,7 @@ def similar_names(text: str) -> list[str]:
     return [names[key] for key in difflib.get_close_matches(typed, names, n=5, cutoff=0.3)]
 
 
-def parse_driver(text: str) -> DriverInfo | None:
+def parse_driver(text: str) -> Driver | None:
     """Return the driver that a text names, or None if it names none.
 
     The text is a version such as "535.104.05" or "R535", a package such as "nvidia-driver-535", or
@@ -86,14 +86,14 @@ def parse_driver(text: str) -> DriverInfo | None:
     if not match:
         return None
     cuda = _newest_cuda(int(match["branch"]), gpus.CUDA_OF_DRIVER)
-    return DriverInfo(cuda, release=match["version"]) if cuda else None
+    return Driver(cuda, release=match["version"]) if cuda else None
 
 
-def parse_jetson_release(text: str) -> DriverInfo | None:
+def parse_jetson_release(text: str) -> Driver | None:
     """Return the driver that goes with the content of /etc/nv_tegra_release, or None if unknown."""
     release = version_numbers(text)
     cuda = _newest_cuda(release[0], gpus.CUDA_OF_JETSON_LINUX) if release else None
-    return DriverInfo(cuda) if cuda else None
+    return Driver(cuda) if cuda else None
 
 
 def _parse_capability(text: str) -> int | None:

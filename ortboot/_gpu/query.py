@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ortboot._data.statuses import NO_DEVICE
 from ortboot._errors import Failure
 from ortboot._gpu import driver, machine, state
-from ortboot._gpu.target import DriverInfo, Gpu, Target
+from ortboot._gpu.target import Driver, Gpu, Target
 from ortboot._system import loader, loader_path
 
 CHILD_TIMEOUT_SECONDS = 20  # What the files say is better than an error that never comes.
@@ -16,7 +16,7 @@ CHILD_TIMEOUT_SECONDS = 20  # What the files say is better than an error that ne
 class Answer(NamedTuple):
     """What the driver told a child process."""
 
-    driver: DriverInfo | None = None
+    driver: Driver | None = None
     gpus: tuple[Gpu, ...] = ()
     status: int | None = None  # This is what the driver returned, if it did not start.
 
@@ -53,7 +53,7 @@ def has_no_gpu(*, ask_driver: bool = False) -> bool:
     return _answer_of_a_child().status == NO_DEVICE
 
 
-def driver_only() -> DriverInfo | None:
+def driver_only() -> Driver | None:
     """Describe the driver, which takes no child process. Return None if there is none to read."""
     host = loader.this_host()
     path = loader_path.driver_file(host)

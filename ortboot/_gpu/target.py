@@ -35,7 +35,7 @@ class Gpu(NamedTuple):
         return f"GPU {self.id} ({self.name}, compute capability {self.capability})"
 
 
-class DriverInfo(NamedTuple):
+class Driver(NamedTuple):
     """An NVIDIA driver.
 
     Attributes:
@@ -54,7 +54,7 @@ class DriverInfo(NamedTuple):
 
 
 # A machine that the user has described is a GPU and its driver. Either may be unknown.
-Machine = Tuple[Optional[Gpu], Optional[DriverInfo]]
+Machine = Tuple[Optional[Gpu], Optional[Driver]]
 
 
 class Target(NamedTuple):
@@ -80,7 +80,7 @@ class Target(NamedTuple):
     processor: str
     python: tuple[int, int]
     jetson: bool = False
-    driver: DriverInfo | None = None
+    driver: Driver | None = None
     gpu: Gpu | None = None
     other_gpus: tuple[Gpu, ...] = ()
     glibc: int | None = None
@@ -140,7 +140,7 @@ class Target(NamedTuple):
 
     def split_by_arch(self) -> list[Target]:
         """Return a target with one GPU for each distinct pair of compute capability and driver."""
-        distinct: dict[tuple[int | None, DriverInfo | None], Target] = {}
+        distinct: dict[tuple[int | None, Driver | None], Target] = {}
         for target in self.split_by_gpu():
             distinct.setdefault((target.arch, target.driver), target)
         return list(distinct.values())
@@ -192,13 +192,13 @@ def _is_certainly_older(release: str, other: str) -> bool:
     return len(numbers) > 1 and numbers < version_numbers(other)[: len(numbers)]
 
 
-def _age_order(driver: DriverInfo) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _age_order(driver: Driver) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return a key that sorts drivers from the oldest, with those of an unknown CUDA last."""
     # A bare branch such as 450 gets the benefit of the doubt, so it comes after 450.51.
     return driver.cuda or (sys.maxsize,), (*version_numbers(driver.release), sys.maxsize)
 
 
-def _why_impossible(gpu: Gpu, driver: DriverInfo | None, processor: str) -> str:
+def _why_impossible(gpu: Gpu, driver: Driver | None, processor: str) -> str:
     """Return a sentence that says why a GPU cannot have a driver or a processor, or else ""."""
     name = f"{gpu.name} (compute capability {gpu.capability})"
     letters = "".join(filter(str.isalnum, gpu.name.lower()))

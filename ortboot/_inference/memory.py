@@ -104,6 +104,7 @@ class IdleProbe:
         self._gpu = gpu
         self._modules: list[c_void_p] = []
         self._image: c_void_p | None = None
+        self._task: Task[None] | None = None
         self._context_id, self._next_try = 0, 0.0
 
     def prepare(self) -> None:
@@ -120,11 +121,9 @@ class IdleProbe:
     def is_idle(self) -> bool:
         """Return whether the GPU is idle. If it has lately been busy, say no without asking."""
         now = time.monotonic()
-        if now < self._next_try:
+        if now < self._next_try or (self._task and self._task.is_running()):
             return False
-        self._next_try = (
-            now + IDLE_SECONDS + FIRST_PAUSE_SECONDS * 2 ** (PROBES - len(self._modules))
-        )
+        self._next_try = now + FIRST_PAUSE_SECONDS * 2 ** (PROBES - len(self._modules))
         return self.wait(IDLE_SECONDS)
 
     def wait(self, timeout: float = math.inf) -> bool:
@@ -136,7 +135,8 @@ class IdleProbe:
             module = self._modules.pop()
         except IndexError:
             return False
-        if not Task("idle probe", self._unload, module).wait(timeout):
+        self._task = task = Task("idle probe", self._unload, module)
+        if not task.wait(timeout):
             return False
         self.prepare()
         return True

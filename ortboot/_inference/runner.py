@@ -25,12 +25,12 @@ from ortboot._errors import Failure, bad_option, is_ort_class, log
 from ortboot._inference import memory, shapes
 from ortboot._ort import construct, failures, placement, private, runtime
 from ortboot._ort.model import describe
-from ortboot._ort.placement import warn_of_no_graph
 from ortboot._system import modules
 
 if TYPE_CHECKING:
     from ortboot._inference.arrays import Library
     from ortboot._inference.graphs import Graphs
+    from ortboot._inference.tensors import Tensors
     from ortboot._ort.placement import PlacedNodes
     from ortboot._ort.protocols import Native, RunOptions, Session
     from ortboot._ort.request import SessionRequest
@@ -122,17 +122,20 @@ class Runner:
         if not private.is_orts_own(call.inherited):
             with suppress(Exception):  # Somebody's wrapper may know what to do with tensors.
                 return self._run_model(call)
-        return self._answer(_tensors().accept(call, self._signature, self.gpu))
+        return self._answer(self._tensors.accept(call))
 
     def _answer(self, call: Call) -> Sequence[Any]:
         """Answer a call whose tensors, if it has any, have been accepted."""
         return self._run_model(call)
 
     def _run_model(self, call: Call) -> Sequence[Any]:
-        if call.library is None:
-            return call.run_inherited(call.feed)
-        outputs: Sequence[Any] = _tensors().run(call, self._signature, self.gpu)
-        return outputs
+        return self._tensors.run(call) if call.library else call.run_inherited(call.feed)
+
+    @functools.cached_property
+    def _tensors(self) -> Tensors:
+        from ortboot._inference.tensors import Tensors
+
+        return Tensors(self._signature, self.gpu)
 
 
 class GpuRunner(Runner):
@@ -149,11 +152,9 @@ class GpuRunner(Runner):
         self._options = dict(session.get_provider_options().get(CUDA, {}))
         self._has_graph_of_orts = memory.has_graph_of_orts(session)
         self._output_names = [each.name for each in session.get_outputs()]
-        is_known = runtime.release() <= NEWEST_KNOWN_RELEASE and session.get_providers() == [
-            CUDA,
-            CPU,
-        ]
-        self._may_run_directly = is_known and not graphs and not self._has_graph_of_orts
+        is_known = runtime.release() <= NEWEST_KNOWN_RELEASE
+        has_more = graphs or self._has_graph_of_orts or session.get_providers() != [CUDA, CPU]
+        self._may_run_directly = is_known and not has_more
         # CuPy destroys a stream together with its object, and ONNX Runtime has only the address.
         self._streams = request.streams
 
@@ -246,9 +247,7 @@ class GpuRunner(Runner):
             failures.release_frames(error)
             if self.graphs and failures.ARENA_AT_ITS_LIMIT not in str(error):
                 self.graphs = None
-                warn_of_no_graph(
-                    self._name, "the GPU has no room for the second copy that one needs"
-                )
+                placement.warn_of_no_graph(self._name, "the GPU has no room for the second copy")
                 return self._run_again(call, error)
             if not self.keeps_memory:
                 self.release_memory(call.native)
@@ -304,16 +303,7 @@ def _dtypes_of(arguments: Iterable[Any]) -> dict[str, str | None]:
     return {each.name: DTYPES_BY_ORT_NAME.get(each.type) for each in arguments}
 
 
-@functools.lru_cache(maxsize=None)  # An import is slow, and fails while Python is exiting.
-def _tensors() -> Any:
-    from ortboot._inference import tensors
-
-    return tensors
-
-
 def _may_pass(error: Exception) -> bool:
     """Return whether a second try may get past an error."""
-    is_out_of_memory = (
-        failures.is_out_of_memory(error) or type(error).__name__ == OUT_OF_MEMORY_CLASS
-    )
-    return is_out_of_memory or failures.is_capture_conflict(error)
+    is_theirs = type(error).__name__ == OUT_OF_MEMORY_CLASS
+    return is_theirs or failures.is_out_of_memory(error) or failures.is_capture_conflict(error)

@@ -107,9 +107,8 @@ def call_after(owner: object, gpu: int, function: str, argument: object) -> None
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
     """Queue a copy of some bytes, in any direction. Both ends must outlive it."""
-    status = _memcpy()(target, source, size, stream) if size else statuses.SUCCESS
-    if status != statuses.SUCCESS:
-        check("cuMemcpyAsync", status)
+    if size:
+        call("cuMemcpyAsync", c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream))
 
 
 def wait_for(stream: int) -> None:
@@ -131,13 +130,6 @@ def gpu_of(address: int) -> int | None:
 def _with_gil(function: str) -> Any:
     """Return a function of the driver that keeps the GIL while it runs."""
     return ctypes.PYFUNCTYPE(c_int, c_void_p)((function, driver.open_library()))
-
-
-@functools.lru_cache(maxsize=None)
-def _memcpy() -> Any:
-    """Return the driver's copy with its types declared, which saves time for many small tensors."""
-    prototype = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
-    return prototype(("cuMemcpyAsync", driver.open_library()))
 
 
 def _pointer_attribute(attribute: int, address: int) -> int | None:

@@ -8,7 +8,7 @@ the caller's library, which knows of that work.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
 
 import numpy
 
@@ -38,70 +38,82 @@ NO_WAIT_ENTRY = "disable_synchronize_execution_providers"
 TYPES_TO_BIND = {**NUMPY_DTYPES, BFLOAT16: ELEMENT_TYPES[BFLOAT16].number}
 
 
-def accept(call: Call, signature: Signature, gpu: int | None) -> Call:
-    """Check the arrays of a call to a session on that GPU or the CPU, and wait for their values.
+class Tensors(NamedTuple):
+    """Takes tensors for a model with that signature, on that GPU or else on the CPU."""
 
-    In the call that is returned, each is a NumPy array or a Tensor that can be bound.
-    """
-    feed, libraries, to_move = dict(call.feed), {}, []
-    for name, value in call.feed.items():
-        library, wanted = arrays.library_of(value), signature.inputs.get(name)
-        if library:
-            libraries[library] = True
-            value = feed[name] = library.read(value)
-        if type(value) is Tensor:
-            if value.dtype != wanted:
-                raise _wrong_type(name, value.dtype, signature)
-            if value.gpu != gpu or not value.is_fit_for_kernels():
-                to_move.append(name)
-        elif isinstance(value, numpy.ndarray) and wanted not in (
-            None,
-            DTYPE_NAMES.get(value.dtype),
+    signature: Signature
+    gpu: int | None
+
+    def accept(self, call: Call) -> Call:
+        """Check the arrays of a call, and wait for their values.
+
+        In the call that is returned, each is a NumPy array or a Tensor that can be bound.
+        """
+        signature, gpu = self.signature, self.gpu
+        feed, libraries, to_move = dict(call.feed), {}, []
+        for name, value in call.feed.items():
+            library, wanted = arrays.library_of(value), signature.inputs.get(name)
+            if library:
+                libraries[library] = True
+                value = feed[name] = library.read(value)
+            if type(value) is Tensor:
+                if value.dtype != wanted:
+                    raise _wrong_type(name, value.dtype, signature)
+                if value.gpu != gpu or not value.is_fit_for_kernels():
+                    to_move.append(name)
+            elif isinstance(value, numpy.ndarray) and wanted not in (
+                None,
+                DTYPE_NAMES.get(value.dtype),
+            ):
+                raise _wrong_type(name, str(value.dtype), signature)
+
+        for library in libraries:
+            if not isinstance(library, Standard) and library.gpu is not None:
+                with streams.using(library.gpu):
+                    streams.wait_for(library.stream())
+        for name in to_move:
+            feed[name] = _moved(name, feed[name], gpu)
+        # Outputs go to the first library with an input on a GPU, or else to torch or to NumPy.
+        owner = max(
+            libraries, key=lambda each: (each.gpu is not None, not isinstance(each, Standard))
+        )
+        return call._replace(feed=feed, library=owner)
+
+    def run(self, call: Call) -> list[Any]:
+        """Run a call that has been accepted, and return arrays of its library."""
+        signature, gpu = self.signature, self.gpu
+        library, names = call.library, call.names or signature.outputs
+        assert library
+        kinds = set(map(type, call.feed.values()))
+        is_worth_binding = Tensor in kinds or BFLOAT16 in map(signature.outputs.get, names)
+        can_bind = kinds <= {Tensor, numpy.ndarray} and signature.can_bind(call)
+        if not (is_worth_binding and can_bind and private.is_orts_own(call.inherited)):
+            feed = {name: _for_run(name, value) for name, value in call.feed.items()}
+            return [_from_run(each, library) for each in call.run_inherited(feed)]
+
+        binding, device = bind_inputs(call.native, call.feed), private.device(gpu)
+        distinct_names = dict.fromkeys(names)
+        for name in distinct_names:
+            binding.bind_output(name, device)
+        call.native.run_with_iobinding(binding, call.run_options)
+        if run_entry(call.run_options, NO_WAIT_ENTRY) == "1":
+            binding.synchronize_outputs()
+        by_name = dict(zip(distinct_names, binding.get_outputs()))
+        values, dtypes = (
+            [by_name[name] for name in names],
+            [signature.outputs[name] for name in names],
+        )
+        if (
+            isinstance(library, Torch)
+            and library.gpu == gpu
+            and library.can_copy_at_once(values, dtypes)
         ):
-            raise _wrong_type(name, str(value.dtype), signature)
-
-    for library in libraries:
-        if not isinstance(library, Standard) and library.gpu is not None:
-            with streams.using(library.gpu):
-                streams.wait_for(library.stream())
-    for name in to_move:
-        feed[name] = _moved(name, feed[name], gpu)
-    # Outputs go to the first library with an input on a GPU, or else to torch, or else to NumPy.
-    owner = max(libraries, key=lambda each: (each.gpu is not None, not isinstance(each, Standard)))
-    return call._replace(feed=feed, library=owner)
-
-
-def run(call: Call, signature: Signature, gpu: int | None) -> list[Any]:
-    """Run a call that has been accepted, and return arrays of its library."""
-    library, names = call.library, call.names or signature.outputs
-    assert library
-    kinds = set(map(type, call.feed.values()))
-    is_worth_binding = Tensor in kinds or BFLOAT16 in map(signature.outputs.get, names)
-    can_bind = kinds <= {Tensor, numpy.ndarray} and signature.can_bind(call)
-    if not (is_worth_binding and can_bind and private.is_orts_own(call.inherited)):
-        feed = {name: _for_run(name, value) for name, value in call.feed.items()}
-        return [_from_run(each, library) for each in call.run_inherited(feed)]
-
-    binding, device = bind_inputs(call.native, call.feed), private.device(gpu)
-    distinct_names = dict.fromkeys(names)
-    for name in distinct_names:
-        binding.bind_output(name, device)
-    call.native.run_with_iobinding(binding, call.run_options)
-    if run_entry(call.run_options, NO_WAIT_ENTRY) == "1":
-        binding.synchronize_outputs()
-    by_name = dict(zip(distinct_names, binding.get_outputs()))
-    values, dtypes = [by_name[name] for name in names], [signature.outputs[name] for name in names]
-    if (
-        isinstance(library, Torch)
-        and library.gpu == gpu
-        and library.can_copy_at_once(values, dtypes)
-    ):
-        return library.copy_at_once(values)
-    outputs = [
-        Tensor(value.data_ptr(), value.shape(), str(dtype), gpu, value)
-        for value, dtype in zip(values, dtypes)
-    ]
-    return deliver(outputs, library)
+            return library.copy_at_once(values)
+        outputs = [
+            Tensor(value.data_ptr(), value.shape(), str(dtype), gpu, value)
+            for value, dtype in zip(values, dtypes)
+        ]
+        return deliver(outputs, library)
 
 
 def bind_inputs(native: Native, feed: Mapping[str, Any]) -> Binding:

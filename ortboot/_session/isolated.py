@@ -56,7 +56,7 @@ def require_available(device_id: int) -> None:
                 checks.check_gpu(SessionRequest(device_id, libraries))
         except Failure as failure:
             if not failure.problem.transient:
-                record.refusal = state.Refusal(failure.problem, packages)
+                record.refusal = state.Unavailability(failure.problem, packages)
             raise
 
 

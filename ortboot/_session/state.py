@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ortboot._system.threads import Task
 
 
-class Refusal(NamedTuple):
+class Unavailability(NamedTuple):
     """The reason why `is_available` said no. It holds until other packages are installed."""
 
     problem: Problem
@@ -32,7 +32,7 @@ class GpuRecord:
         # For each run of the smoke model that has passed, these tell whether it had cuDNN.
         self.passed_here: set[bool] = set()
         self.passed_in_child: set[bool] = set()
-        self.refusal: Refusal | None = None
+        self.refusal: Unavailability | None = None
         # Threads that ask `is_available` together wait on this for one answer.
         self.lock = threading.Lock()
 

@@ -3,7 +3,7 @@
 from support import native
 from support.in_process import host_of, resolve
 
-from ortboot._gpu.target import DriverInfo, Gpu, Target
+from ortboot._gpu.target import Driver, Gpu, Target
 from ortboot._libraries import compatibility
 from ortboot._system import loader_path
 
@@ -18,7 +18,7 @@ def test_one_installation_against_many_targets(world):
     def codes(driver=None, arch=None):
         target = Target("linux", "x86_64", (3, 12))
         if driver:
-            target = target._replace(driver=DriverInfo(driver))
+            target = target._replace(driver=Driver(driver))
         if arch:
             target = target._replace(gpu=Gpu(0, "Described", arch))
         return [problem.code for problem in compatibility.problems(resolution, target)]

@@ -5,13 +5,13 @@ from support import native
 from support.in_process import libraries_of, resolve
 
 import ortboot
-from ortboot._gpu.target import DriverInfo, Gpu, Target
+from ortboot._gpu.target import Driver, Gpu, Target
 from ortboot._libraries import torch_libraries
 
 # Each machine as variables for the stand-in driver, and as a target.
 DRIVER_535, V100 = {"FAKE_VERSION": 12020}, {"FAKE_ARCH": 70}
-NEW = Target("linux", "x86_64", (3, 12), driver=DriverInfo((13, 0)), gpu=Gpu(0, "A100", 80))
-WITH_DRIVER_535 = NEW._replace(driver=DriverInfo((12, 2)))
+NEW = Target("linux", "x86_64", (3, 12), driver=Driver((13, 0)), gpu=Gpu(0, "A100", 80))
+WITH_DRIVER_535 = NEW._replace(driver=Driver((12, 2)))
 WITH_V100 = NEW._replace(gpu=Gpu(0, "V100", 70))
 
 
