@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from ortboot._data.providers import DTYPES_BY_ORT_NAME, ELEMENT_TYPES
+from ortboot._errors import bad_option
 from ortboot._inference import streams
 from ortboot._inference.arrays import DTYPE_NAMES, Tensor
 from ortboot._ort import private, runtime
@@ -39,6 +40,7 @@ class IOBinding(OrtBinding):  # type: ignore[misc]
         self._signature: Signature | None = signature
         self._inputs: dict[str, Tensor | None] = {}
         self._outputs: dict[str, None] = {}  # These are in the order of `get_outputs`.
+        self._inputs_by_graph_id: dict[str, dict[str, Tensor | None]] = {}
 
     def __getattribute__(self, name: str) -> Any:
         is_known = name[0] == "_" or name in READING_METHODS or name in vars(IOBinding)
@@ -88,6 +90,19 @@ class IOBinding(OrtBinding):  # type: ignore[misc]
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
         super().clear_binding_outputs()
+
+
+def check_graph_id(binding: Any, graph_id: str) -> None:
+    """Refuse a run that counts on its id to bring back inputs that are no longer bound."""
+    if type(binding) is not IOBinding:
+        return
+    seen, inputs = binding._inputs_by_graph_id, dict(binding._inputs)
+    if seen.get(graph_id, inputs) != inputs and inputs in seen.values():
+        raise bad_option(
+            f"The run has the gpu_graph_id {graph_id!r}, and its binding has another id's inputs.",
+            "A run uses only what is bound. Give each id a binding of its own.",
+        )
+    seen[graph_id] = inputs
 
 
 def bound_tensors(

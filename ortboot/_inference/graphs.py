@@ -24,7 +24,7 @@ from ortboot._data.providers import CUDA, STREAM_OPTION, TENSORRT
 from ortboot._errors import Failure, log
 from ortboot._inference import arrays, graph_rules, memory, replay, streams, tensors
 from ortboot._inference.arrays import ALIGNMENT, DTYPE_NAMES, STANDARD, Tensor
-from ortboot._inference.binding import IOBinding, bound_tensors
+from ortboot._inference.binding import IOBinding, bound_tensors, check_graph_id
 from ortboot._inference.graph_rules import GraphCache, Key, ModelFacts
 from ortboot._inference.replay import CannotReplay, Replay, Sample
 from ortboot._inference.runner import Signature
@@ -53,7 +53,7 @@ REFUSAL_PHRASES = (
     "raph capture",
 )
 LOCK_WAIT_SECONDS = 0.02  # This is long enough for a replay to end, but not for a capture.
-GRAPH_ID_ENTRY, NO_GRAPH_ID = "gpu_graph_id", "-1"
+GRAPH_ID_ENTRY, FIRST_GRAPH_ID, NO_GRAPH_ID = "gpu_graph_id", "0", "-1"
 GPU_MEMORY_NAME = "Cuda"
 
 
@@ -93,7 +93,7 @@ class Graphs:
             return replayed
 
         results = run_without_graph(call)
-        if key in self._cache.graphs or call.feed.keys() != self.signature.required:
+        if key in self._cache.graphs or set(call.feed) != self.signature.required:
             return results
         size = sum(getattr(each, "nbytes", 0) for each in (*call.feed.values(), *results))
         if size <= MAX_BUFFER_BYTES and self.signature.can_bind(call):
@@ -111,7 +111,10 @@ class Graphs:
     ) -> None:
         """Do as `run` does for an IO binding, whose graph serves while the same memory is bound."""
         is_stopped = run_options is not None and run_options.terminate
-        wants_graph = not is_stopped and run_entry(run_options, GRAPH_ID_ENTRY) != NO_GRAPH_ID
+        graph_id = run_entry(run_options, GRAPH_ID_ENTRY) or FIRST_GRAPH_ID
+        wants_graph = not is_stopped and graph_id != NO_GRAPH_ID
+        if wants_graph:
+            check_graph_id(iobinding, graph_id)
         if not is_stopped and run_entry(run_options, tensors.NO_WAIT_ENTRY) == "1":
             run_options = None  # Replays have another stream, and must not overtake this run.
         run_without_graph = functools.partial(inherited, iobinding, run_options)
@@ -178,7 +181,7 @@ class Graphs:
                 address = arrays.address_of(dense[-1])
             streams.copy(target.address, address, value.nbytes, stream)
         graph.launch()
-        outputs = [graph.outputs[name] for name in call.names or graph.outputs]
+        outputs = [graph.outputs[name] for name in call.outputs]
         return tensors.deliver(outputs, call.library or STANDARD, stream)
 
     def _replay_bound(self, graph: Replay) -> list[Any]:
@@ -208,7 +211,7 @@ class Graphs:
         yield False
 
     def _capture_run(self, key: Key, call: Call, results: Sequence[Any]) -> None:
-        outputs = dict(zip(call.names or self.signature.outputs, results))
+        outputs = dict(zip(call.outputs, results))
         sample = Sample([*map(_on_host, call.feed.values())], [*map(_on_host, outputs.values())])
         offsets = [0, *accumulate(map(_aligned_size, [*sample.inputs, *sample.outputs]))]
         with self._giving_up_on_failure():
@@ -298,7 +301,7 @@ def _key_of(call: Call) -> Key | None:
             shapes.append((name, value.shape, DTYPE_NAMES[value.dtype]))
         else:
             return None
-    return Key(tuple(shapes), tuple(call.names or ()))
+    return Key(tuple(shapes), tuple(call.outputs))
 
 
 def _on_host(value: Any) -> Any:

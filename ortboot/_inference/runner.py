@@ -60,6 +60,11 @@ class Call(NamedTuple):
     run_options: RunOptions | None
     library: Library | None = None
 
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The names of the outputs to return, provided that `inherited` is ONNX Runtime's own."""
+        return self.names or private.output_names(self.inherited)
+
     def run_inherited(self, feed: Mapping[str, Any]) -> Sequence[Any]:
         """Make the call as plain ONNX Runtime would, with a feed that it takes."""
         if self.run_options is None:  # A wrapper may lack that parameter.
@@ -94,9 +99,9 @@ class Signature(NamedTuple):
         # Only `run` applies the LoRA adapters of the options, which fill in the other inputs.
         needed = self.required if call.run_options is None else self.inputs.keys()
         return (
-            call.feed.keys() >= needed
+            all(name in call.feed for name in needed)
             and all(map(self.inputs.get, call.feed))
-            and all(map(self.outputs.get, call.names or self.outputs))
+            and all(map(self.outputs.get, call.outputs))
         )
 
 
@@ -151,7 +156,6 @@ class GpuRunner(Runner):
         self._name = describe(request.model)
         self._options = dict(session.get_provider_options().get(CUDA, {}))
         self._has_graph_of_orts = memory.has_graph_of_orts(session)
-        self._output_names = [each.name for each in session.get_outputs()]
         is_known = runtime.release() <= NEWEST_KNOWN_RELEASE
         has_more = graphs or self._has_graph_of_orts or session.get_providers() != [CUDA, CPU]
         self._may_run_directly = is_known and not has_more
@@ -176,13 +180,13 @@ class GpuRunner(Runner):
         Threads of small runs queue for the GIL, and each call made here costs them a few percent.
         So NumPy's arrays go straight to the native session, which is all that `inherited` would do.
         """
-        size, is_direct = 0, self._may_run_directly and feed.keys() >= self._signature.required
+        size, is_direct = 0, self._may_run_directly and self._signature.required.issubset(feed)
         for value in feed.values():
             size += getattr(value, "nbytes", 0)
             is_direct = is_direct and type(value) is ndarray
         try:
             if is_direct and private.is_orts_own(inherited):
-                outputs = native.run(names or self._output_names, feed, run_options)
+                outputs = native.run(names or private.output_names(inherited), feed, run_options)
                 if self._plans:
                     self._watch_shapes(feed)
             else:
@@ -200,6 +204,12 @@ class GpuRunner(Runner):
                 policy.note_release()
                 self.release_memory(native)
         return outputs
+
+    def drop_graphs(self) -> None:
+        """End the session's graphs for good, which frees the twin."""
+        if self.graphs:
+            self.graphs = None
+            placement.warn_of_no_graph(self._name, "the GPU has no room for the second copy")
 
     def release_memory(self, native: Native) -> None:
         """Give back what the session is not using, unless that could do harm."""
@@ -245,9 +255,7 @@ class GpuRunner(Runner):
             if not failures.is_out_of_memory(error):
                 raise
             failures.release_frames(error)
-            if self.graphs and failures.ARENA_AT_ITS_LIMIT not in str(error):
-                self.graphs = None
-                placement.warn_of_no_graph(self._name, "the GPU has no room for the second copy")
+            if drop_twins(self.gpu, error):
                 return self._run_again(call, error)
             if not self.keeps_memory:
                 self.release_memory(call.native)
@@ -290,6 +298,21 @@ def free_memory(gpu: int, error: Exception, own: Native | None = None) -> None:
     if "get_default_memory_pool" in cupy:
         with cupy["cuda"].Device(gpu):
             cupy["get_default_memory_pool"]().free_all_blocks()
+
+
+def drop_twins(gpu: int, error: Exception) -> bool:
+    """End the graphs on a GPU if an error may be due to their twins, and return whether it did."""
+    owners = [
+        runner
+        for runner in runners.copy().values()
+        if isinstance(runner, GpuRunner) and runner.gpu == gpu and runner.graphs
+    ]
+    if not owners or not failures.may_be_cured_by_freeing(error, gpu):
+        return False
+    failures.release_frames(error)
+    for runner in owners:
+        runner.drop_graphs()
+    return True
 
 
 def is_tensor(value: object) -> bool:

@@ -82,16 +82,14 @@ class Tensors(NamedTuple):
     def run(self, call: Call) -> list[Any]:
         """Run a call that has been accepted, and return arrays of its library."""
         signature, gpu = self.signature, self.gpu
-        library, names = call.library, call.names or signature.outputs
+        library = call.library
         assert library
-        kinds = set(map(type, call.feed.values()))
-        is_worth_binding = Tensor in kinds or BFLOAT16 in map(signature.outputs.get, names)
-        can_bind = kinds <= {Tensor, numpy.ndarray} and signature.can_bind(call)
-        if not (is_worth_binding and can_bind and private.is_orts_own(call.inherited)):
+        if not self._should_bind(call):
             feed = {name: _for_run(name, value) for name, value in call.feed.items()}
             return [_from_run(each, library) for each in call.run_inherited(feed)]
 
         binding, device = bind_inputs(call.native, call.feed), private.device(gpu)
+        names = call.outputs
         distinct_names = dict.fromkeys(names)
         for name in distinct_names:
             binding.bind_output(name, device)
@@ -114,6 +112,16 @@ class Tensors(NamedTuple):
             for value, dtype in zip(values, dtypes)
         ]
         return deliver(outputs, library)
+
+    def _should_bind(self, call: Call) -> bool:
+        """Return whether IO binding can answer a call, and do so better than NumPy's arrays."""
+        kinds = set(map(type, call.feed.values()))
+        return (
+            private.is_orts_own(call.inherited)
+            and kinds <= {Tensor, numpy.ndarray}
+            and self.signature.can_bind(call)
+            and (Tensor in kinds or BFLOAT16 in map(self.signature.outputs.get, call.outputs))
+        )
 
 
 def bind_inputs(native: Native, feed: Mapping[str, Any]) -> Binding:

@@ -18,6 +18,7 @@ from ortboot._system.limits import MIB
 T = TypeVar("T")
 
 STATUS_NUMBER = re.compile(r"CUDA failure (\d+)")
+REQUESTED_SIZE = re.compile(r"requested buffer of size (\d+)")
 ARENA_AT_ITS_LIMIT = "is smaller than requested"
 GPU_FAILED = Problem("smoke-failed", "The GPU failed.")
 NOT_ON_THE_GPU = Problem("cpu-fallback", "ONNX Runtime would not put the whole model on the GPU.")
@@ -123,6 +124,17 @@ def out_of_memory(what: str, message: str, device_id: int, options: Mapping[str,
     if held := driver.memory_of_this_process(device_id):
         figures.append(f"This process holds {held // MIB} MiB.")
     return Problem("out-of-memory", summary, (*figures, remedy, message), transient=True)
+
+
+def may_be_cured_by_freeing(error: Exception, device_id: int) -> bool:
+    """Return whether an error is a lack of memory that this process's own might make up for."""
+    if not is_out_of_memory(error) or ARENA_AT_ITS_LIMIT in str(error):
+        return False
+    size, memory = REQUESTED_SIZE.search(str(error)), driver.memory(device_id)
+    if size is None or memory is None:
+        return True
+    held = driver.memory_of_this_process(device_id)
+    return int(size[1]) <= (memory.free + held if held else memory.total)
 
 
 def retry_during_capture(function: Callable[..., T], *arguments: object) -> T:

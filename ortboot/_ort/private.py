@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # The constructor and `set_providers` both end in CREATE. RESET first drops the old native session.
 CREATE, RESET = "_create_inference_session", "_reset_session"
 ATTRIBUTES = ("_sess", "_model_path", "_model_bytes", "_sess_options", "_sess_options_initial")
+OUTPUTS = "_outputs_meta"  # Only CREATE sets this one.
 
 # This returns a session's native one, which copies share and `set_providers` replaces.
 native: Callable[[Session], Native] = operator.attrgetter("_sess")
@@ -89,7 +90,7 @@ def construct(
         kind.__init__(session, model, sess_options=options, providers=lists[0])
     finally:
         del vars(session)[CREATE]
-    require_attributes(session)
+    require_attributes(session, OUTPUTS)
     return session
 
 
@@ -106,6 +107,7 @@ def finish(
         unfinished.create(session, *lists, *unfinished.more, **unfinished.keywords)
     finally:
         del vars(session)[CREATE]
+    require_attributes(session, OUTPUTS)
     return session
 
 
@@ -114,9 +116,14 @@ def is_being_constructed(session: Session) -> bool:
     return CREATE in vars(session)
 
 
-def require_attributes(session: Session) -> None:
+def require_attributes(session: Session, *more: str) -> None:
     """Raise a Failure unless a session has the attributes that this module reads."""
-    _require(name for name in ATTRIBUTES if name not in vars(session))
+    _require(name for name in (*ATTRIBUTES, *more) if name not in vars(session))
+
+
+def output_names(own_run: Any) -> list[str]:
+    """Return the outputs that a bound `run` gives by default, which a caller may have reordered."""
+    return [each.name for each in own_run.__self__._outputs_meta]
 
 
 def model_of(session: Session) -> str | bytes:

@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     fallback: Fallback | None = None
     search_paths: Sequence[str] = ()
     keep_memory: bool = False
+    validate: bool = True
     verbose: bool = False
 
     @property
@@ -60,6 +61,7 @@ class Settings(NamedTuple):
             fallback=self.fallback or outer.fallback,
             search_paths=(*self.search_paths, *outer.search_paths),
             keep_memory=self.keep_memory or outer.keep_memory,
+            validate=self.validate and outer.validate,
             verbose=self.verbose or outer.verbose,
         )
 

@@ -170,7 +170,8 @@ def _report_problems(loaded: Resolution, fallback: Fallback | None) -> None:
 
 
 def _replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
-    if name not in _replacements:
+    # A mock that was wrapped takes the wrapper with it when it ends.
+    if name not in _replacements or name not in vars(_replacements[name].owner):
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(wrap(original))
         _replacements[name] = Replacement(owner, wrapper, original)

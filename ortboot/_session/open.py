@@ -49,10 +49,7 @@ CODES_WORTH_ASKING_THE_DRIVER = ("no-device", *CURED_BY_INSTALLING)
 
 
 def open_session(request: SessionRequest) -> Session:
-    """Create a session on the GPU if the request has it, and otherwise or after that on the CPU.
-
-    A warning's cause keeps this function's frame, so no variable here may hold the session.
-    """
+    """Create a session on the GPU if the request has it, and otherwise or then on the CPU."""
     if not request.may_use_gpu:
         return open_on_cpu(request)
     try:
@@ -83,10 +80,7 @@ def open_on_gpu(request: SessionRequest) -> Session:
         except Failure as failure:
             if not failures.is_out_of_memory(failure):
                 raise
-            from ortboot._inference import runner
-
-            runner.free_memory(request.gpu, failure)
-            session, nodes = _load(for_ort)
+            session, nodes = _load_after_freeing(for_ort, failure)
     return _finish(session, request, nodes)
 
 
@@ -117,6 +111,8 @@ def announce_fallback(
     if fallback == "auto" and query.has_no_gpu(ask_driver=ask_driver):
         return
     error = error_for(failure, libraries)
+    if error.__cause__:  # Its frames lead to those of the callers, which will hold the session.
+        error.__cause__.__traceback__ = None
     warn(FallbackWarning(f"{outcome}, because: {error}", cause=error))
 
 
@@ -208,6 +204,19 @@ def _load(request: SessionRequest) -> tuple[Session, PlacedNodes]:
     return session, placement.recorded_nodes(session) if request.may_use_gpu else []
 
 
+def _load_after_freeing(request: SessionRequest, lack: Failure) -> tuple[Session, PlacedNodes]:
+    """Try again with the caches on the GPU empty, and at last with the twins of graphs gone."""
+    from ortboot._inference import runner
+
+    runner.free_memory(request.gpu, lack)
+    try:
+        return _load(request)
+    except Failure as failure:
+        if not runner.drop_twins(request.gpu, failure):
+            raise
+    return _load(request)
+
+
 def _finish(session: Session, request: SessionRequest, nodes: PlacedNodes) -> Session:
     """Give a session its runner, and warn if it is going to be slow."""
     from ortboot._inference.runner import GpuRunner, Runner
@@ -216,8 +225,12 @@ def _finish(session: Session, request: SessionRequest, nodes: PlacedNodes) -> Se
     # These hold for `set_providers`. A session that was meant for the CPU may also stay there.
     is_for_cpu = request.device == devices.CPU_DEVICE and settings.current is None
     fallback = request.fallback or ("cpu" if is_for_cpu else None)
-    folders = request.libraries.search_paths
-    own = Settings(fallback=fallback, search_paths=folders, keep_memory=request.keep_memory)
+    own = Settings(
+        fallback=fallback,
+        search_paths=request.libraries.search_paths,
+        keep_memory=request.keep_memory,
+        validate=bool(request.validate),
+    )
     if not construct.is_on_cuda(session):
         runner = Runner(session)
     elif request.has_graphs_of_ours(runtime.release()):
@@ -226,7 +239,7 @@ def _finish(session: Session, request: SessionRequest, nodes: PlacedNodes) -> Se
         session.get_provider_options().setdefault(CUDA, {})[GRAPH_OPTION] = "1"
     else:
         runner = GpuRunner(session, request, nodes, graphs=None)
-    attach(session, runner, None if request.unfinished else own)
+    attach(session, runner, own)
     placement.warn_if_slow(nodes, request.model)
     return session
 

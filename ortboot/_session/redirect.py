@@ -61,6 +61,7 @@ def request_for(call: TheirCall, chosen: Settings) -> SessionRequest | None:
         release=release,
         providers=readable,
         fallback=chosen.fallback,
+        validate=chosen.validate,
         search_paths=chosen.search_paths,
         keep_memory=chosen.keep_memory,
     )

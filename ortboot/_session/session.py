@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Callable, cast
 from ortboot._advice.explain import ExplainFailures
 from ortboot._data.providers import CUDA
 from ortboot._errors import Failure
-from ortboot._inference.runner import GpuRunner, Runner, runner_of, runners
+from ortboot._inference.runner import GpuRunner, Runner, drop_twins, runner_of, runners
 from ortboot._ort import private, settings, state
 from ortboot._ort.private import Unfinished
 from ortboot._session import checks, redirect
@@ -121,6 +121,8 @@ def run(session: Session, inherited: Method, /, *arguments: Any, **keywords: Any
         return inherited(*arguments, **keywords)
     if names is not None and type(names) is not list and isinstance(names, Iterator):
         names = list(names)  # A second try needs them again.
+    if keywords and not private.is_orts_own(inherited):
+        inherited = _with_keywords(inherited, len(arguments), [*keywords])
     try:
         return runner.run(native, inherited, names, feed, run_options)
     except Failure:
@@ -148,6 +150,12 @@ def run_with_iobinding(
     except Failure:
         with ExplainFailures():
             raise
+    except Exception as error:
+        gpu = graphs.gpu
+        del graphs  # It would keep the twin.
+        if not drop_twins(gpu, error):
+            raise
+    return inherited(*arguments, **keywords)
 
 
 def create(
@@ -221,6 +229,16 @@ def _arguments_of_run(output_names: Any, input_feed: Any, run_options: Any = Non
     return output_names, input_feed, run_options
 
 
+def _with_keywords(wrapper: Method, count: int, keywords: list[str]) -> Method:
+    """Return a `run` that gives somebody's wrapper its arguments in the way that the caller did."""
+
+    def run(names: Any, feed: Any, run_options: Any = None) -> Any:
+        values = {"output_names": names, "input_feed": feed, "run_options": run_options}
+        return wrapper(*[*values.values()][:count], **{name: values[name] for name in keywords})
+
+    return run
+
+
 def _graphs_of(session: Session, inherited: Method) -> Graphs | None:
     """Return a session's graphs, unless somebody's wrapper has to see every call."""
     runner = runner_of(private.native(session))
@@ -229,5 +247,7 @@ def _graphs_of(session: Session, inherited: Method) -> Graphs | None:
 
 def _settings_of(session: Session) -> Settings | None:
     """Return what holds for a session's new providers, or None if they are none of our business."""
+    if sys.is_finalizing():  # The checks could no longer import what they need.
+        return None
     own: Settings | None = vars(session).get(OWN_SETTINGS)
     return own.over(settings.current) if own else settings.current

@@ -87,6 +87,56 @@ def test_kept_run_follows_set_providers_and_keeps_no_memory(copying):
     assert result_in_every_way(copying, program) == [4097, 0]
 
 
+def test_default_outputs_follow_the_sessions_own_list(copying):
+    def program():
+        session, feed = make("model.onnx"), {"a": rows(1)["x"], "b": rows(1, value=2)["x"]}
+        before = [[each.item() for each in session.run(None, feed)] for _ in range(4)]
+        session.get_outputs().sort(key=lambda each: each.name)
+        return before, [[each.item() for each in session.run(None, feed)] for _ in range(4)]
+
+    nodes = [helper.make_node("Flatten", [x], [y]) for x, y in ("az", "by")]
+    model = models.build(nodes, dict.fromkeys("ab", (1, 1)), dict.fromkeys("zy", (1, 1)))
+    model.graph.output.append(model.graph.output[0])
+    models.save(model, copying)
+    assert result_in_every_way(copying, program) == [[[1, 2, 1]] * 4, [[2, 1, 1]] * 4]
+
+
+def test_feed_may_be_a_dict_whose_keys_are_a_list(copying):
+    def program():
+        class Feed(dict):
+            def keys(self):
+                return list(self)
+
+        session = make("model.onnx")
+        return [session.run(None, Feed(rows(1, value=value)))[0].item() for value in range(4)]
+
+    assert result_in_every_way(copying, program) == [0, 1, 2, 3]
+
+
+def test_wrapper_on_the_class_gets_keywords_as_keywords(copying):
+    def program():
+        session, plain_class = make("model.onnx"), sys.modules["onnxruntime"].InferenceSession
+        plain_class.run = lambda _, *given, **named: [len(given), *named]
+        return session.run(None, run_options=None, input_feed=rows(1))
+
+    assert result_in_every_way(copying, program) == [1, "run_options", "input_feed"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_providers_can_be_set_as_python_exits(copying, way):
+    def program():
+        class Mover:
+            def __del__(self, write=os.write, cuda=CUDA):
+                self.session.set_providers([cuda])
+                write(1, self.session.get_providers()[0].encode())
+
+        sys.modules["__main__"].mover = mover = Mover()
+        mover.session = make("model.onnx")
+
+    done = copying.command(copying.python, copying.script(program), WAY=way)
+    assert done.returncode == 0 and done.stdout.endswith(CUDA), done.stderr
+
+
 def test_methods_show_orts_parameters(copying):
     def program():
         session = make("model.onnx")

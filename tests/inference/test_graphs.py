@@ -246,6 +246,37 @@ def test_session_with_no_room_for_a_twin_runs_without_graphs(copying, free, reas
     assert count == 1 and "the second copy" in warning and reason in warning
 
 
+@pytest.mark.parametrize("need", ["binding", "session", "another's run"])
+def test_twin_gives_way_to_whatever_needs_its_memory(copying, need):
+    def program():
+        other, (_, warned) = ortboot.create_session("heavy.onnx"), watch()
+        session = graph_session("heavy.onnx")
+        binding, _x = bound(session, 1)
+        os.environ["FAKE_FREE_MIB"] = str(2000 - free_mib() + 16)
+        if need == "binding":
+            session.run_with_iobinding(binding)
+        elif need == "session":
+            ortboot.create_session("heavy.onnx")
+        else:
+            other.run(None, rows(1))
+        return warned
+
+    models.save(models.wide_inside(width=2**23), copying, "heavy.onnx")
+    [warning] = copying.run(program, FAKE_FREE_MIB=2000)
+    assert "no room for the second copy" in warning
+
+
+def test_batch_that_could_never_fit_costs_no_graphs(copying):
+    def program():
+        (_, warned), session = watch(), graph_session("wide.onnx")
+        with contextlib.suppress(ortboot.OrtbootError):
+            session.run(None, rows(2**20))
+            return "It has fitted."
+        return warned
+
+    assert copying.run(program, FAKE_FREE_MIB=2000) == []
+
+
 def test_random_model_gets_no_graph(copying):
     models.save(models.one_node("Multinomial", {"x": ("FLOAT", (2, 3))}), copying)
     assert "Multinomial is not known" in copying.run(results_and_warnings)[1][0]
@@ -357,6 +388,44 @@ def test_each_binding_has_its_graph_and_the_id_minus_one_has_none(copying):
         return results, captures(messages)
 
     assert copying.run(program) == [[1, 2, -1] * 5, 2]
+
+
+def test_graph_id_does_not_bring_back_what_is_no_longer_bound(copying):
+    def program():
+        session = graph_session()
+        (binding, first), (_, second) = bound(session, 1), bound(session, 2)
+        import onnxruntime
+
+        def run(graph_id, value=None):
+            if value is not None:
+                binding.bind_ortvalue_input("x", value)
+            options = onnxruntime.RunOptions()
+            options.add_run_config_entry("gpu_graph_id", str(graph_id))
+            try:
+                session.run_with_iobinding(binding, options)
+            except ortboot.OrtbootError as error:
+                return error.code
+            return binding.copy_outputs_to_cpu()[0].item()
+
+        return run(1), run(2, second), run(1, first), run(2, second), run(1)
+
+    assert copying.run(program) == [1, 2, 1, 2, "bad-option"]
+
+
+def test_patch_returns_after_a_mock_has_taken_it_away(copying):
+    def program():
+        from unittest import mock
+
+        ortboot.preload()
+        import onnxruntime
+
+        with mock.patch.object(onnxruntime.InferenceSession, "run"):
+            ortboot.patch()
+        ortboot.patch(provider_options={"enable_cuda_graph": True})
+        session = onnxruntime.InferenceSession("model.onnx")
+        return all(gives_back(session, 2, 3) for _ in range(9)), len(calls_of("launch")) > 5
+
+    assert copying.run(program) == [True, True]
 
 
 def test_binding_is_not_replayed_after_a_method_that_is_new(copying):

@@ -338,3 +338,21 @@ def test_other_errors_are_orts_own(copying):
             return type(error).__name__, any("trying again" in each for each in messages)
 
     assert copying.run(program) == ["InvalidArgument", False]
+
+
+def test_kept_warning_of_a_fallback_keeps_no_patched_session(copying):
+    def program():
+        import warnings
+        import weakref
+
+        ortboot.create_session("model.onnx")
+        ortboot.patch(fallback="cpu")
+        os.environ["FAKE_FREE_MIB"] = "16"
+        with warnings.catch_warnings(record=True) as caught:
+            session = sys.modules["onnxruntime"].InferenceSession("heavy.onnx")
+        reference = weakref.ref(session)
+        del session
+        return [each.message.cause.code for each in caught], reference() is None
+
+    models.save(models.wide_inside(width=2**23), copying, "heavy.onnx")
+    assert copying.run(program) == [["out-of-memory"], True]

@@ -108,6 +108,30 @@ def test_slow_session_on_the_cpu_does_not_hold_up_the_first_on_the_gpu(working):
     assert working.run(program) == [[CUDA, CPU], [CPU]]
 
 
+def test_set_providers_does_without_the_smoke_model_if_creation_did(working):
+    def program():
+        from ortboot._session import smoke
+
+        smoke._run_and_compare = lambda *_: sys.exit("The smoke model has run.")
+        session = ortboot.create_session("model.onnx", validate=False)
+        session.set_providers([CUDA, CPU])
+        return session.get_providers()
+
+    assert working.run(program) == [CUDA, CPU]
+
+
+def test_patched_session_keeps_its_settings_after_unpatch(working):
+    def program():
+        ortboot.patch(fallback="cpu")
+        session = sys.modules["onnxruntime"].InferenceSession("model.onnx")
+        ortboot.unpatch()
+        with warnings.catch_warnings(record=True) as caught:
+            session.set_providers([(CUDA, {"device_id": 9})])
+        return [each.message.cause.code for each in caught], session.get_providers()
+
+    assert working.run(program) == [["bad-device-id"], [CPU]]
+
+
 def test_set_providers_keeps_what_the_session_was_created_with(working):
     def program():
         strict, on_cpu = (ortboot.create_session("model.onnx", device) for device in (0, "cpu"))
