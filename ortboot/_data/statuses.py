@@ -234,6 +234,9 @@ STARTUP_PROBLEMS = {
     UNKNOWN: Problem(
         "driver-broken",
         "The driver failed.",
-        ("After a suspend, reload nvidia_uvm or reboot. `dmesg` may show the reason.",),
+        (
+            "After a suspend, reload nvidia_uvm or reboot. `dmesg` may show the reason.",
+            "A low `ulimit -n` can cause this too.",
+        ),
     ),
 }

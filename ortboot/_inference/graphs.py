@@ -181,7 +181,7 @@ class Graphs:
                 address = arrays.address_of(dense[-1])
             streams.copy(target.address, address, value.nbytes, stream)
         graph.launch()
-        outputs = [graph.outputs[name] for name in call.outputs]
+        outputs = [graph.outputs[name] for name in call.names]
         return tensors.deliver(outputs, call.library or STANDARD, stream)
 
     def _replay_bound(self, graph: Replay) -> list[Any]:
@@ -211,7 +211,7 @@ class Graphs:
         yield False
 
     def _capture_run(self, key: Key, call: Call, results: Sequence[Any]) -> None:
-        outputs = dict(zip(call.outputs, results))
+        outputs = dict(zip(call.names, results))
         sample = Sample([*map(_on_host, call.feed.values())], [*map(_on_host, outputs.values())])
         offsets = [0, *accumulate(map(_aligned_size, [*sample.inputs, *sample.outputs]))]
         with self._giving_up_on_failure():
@@ -301,7 +301,7 @@ def _key_of(call: Call) -> Key | None:
             shapes.append((name, value.shape, DTYPE_NAMES[value.dtype]))
         else:
             return None
-    return Key(tuple(shapes), tuple(call.outputs))
+    return Key(tuple(shapes), tuple(call.names))
 
 
 def _on_host(value: Any) -> Any:

@@ -50,20 +50,16 @@ class Call(NamedTuple):
     Attributes:
         native: The native session.
         inherited: The bound method that plain ONNX Runtime would have called.
+        names: The outputs to return. Only somebody's wrapper is left to choose them, if empty.
         library: The library that is to own the outputs, once the feed's tensors have been read.
     """
 
     native: Native
     inherited: Run
-    names: Sequence[str] | None
+    names: Sequence[str]
     feed: Mapping[str, Any]
     run_options: RunOptions | None
     library: Library | None = None
-
-    @property
-    def outputs(self) -> Sequence[str]:
-        """The names of the outputs to return, provided that `inherited` is ONNX Runtime's own."""
-        return self.names or private.output_names(self.inherited)
 
     def run_inherited(self, feed: Mapping[str, Any]) -> Sequence[Any]:
         """Make the call as plain ONNX Runtime would, with a feed that it takes."""
@@ -99,9 +95,9 @@ class Signature(NamedTuple):
         # Only `run` applies the LoRA adapters of the options, which fill in the other inputs.
         needed = self.required if call.run_options is None else self.inputs.keys()
         return (
-            all(name in call.feed for name in needed)
+            set(call.feed) >= needed
             and all(map(self.inputs.get, call.feed))
-            and all(map(self.outputs.get, call.outputs))
+            and all(map(self.outputs.get, call.names))
         )
 
 
@@ -122,9 +118,12 @@ class Runner:
 
     def _run_any(self, call: Call) -> Sequence[Any]:
         """Answer a call whose feed may hold anything."""
+        is_wrapped = not private.is_orts_own(call.inherited)
+        if not is_wrapped and not call.names:
+            call = call._replace(names=private.output_names(call.inherited))
         if not any(map(is_tensor, call.feed.values())):
             return self._answer(call)
-        if not private.is_orts_own(call.inherited):
+        if is_wrapped:
             with suppress(Exception):  # Somebody's wrapper may know what to do with tensors.
                 return self._run_model(call)
         return self._answer(self._tensors.accept(call))

@@ -82,14 +82,13 @@ class Tensors(NamedTuple):
     def run(self, call: Call) -> list[Any]:
         """Run a call that has been accepted, and return arrays of its library."""
         signature, gpu = self.signature, self.gpu
-        library = call.library
+        library, names = call.library, call.names
         assert library
         if not self._should_bind(call):
             feed = {name: _for_run(name, value) for name, value in call.feed.items()}
             return [_from_run(each, library) for each in call.run_inherited(feed)]
 
         binding, device = bind_inputs(call.native, call.feed), private.device(gpu)
-        names = call.outputs
         distinct_names = dict.fromkeys(names)
         for name in distinct_names:
             binding.bind_output(name, device)
@@ -120,7 +119,7 @@ class Tensors(NamedTuple):
             private.is_orts_own(call.inherited)
             and kinds <= {Tensor, numpy.ndarray}
             and self.signature.can_bind(call)
-            and (Tensor in kinds or BFLOAT16 in map(self.signature.outputs.get, call.outputs))
+            and (Tensor in kinds or BFLOAT16 in map(self.signature.outputs.get, call.names))
         )
 
 

@@ -586,10 +586,14 @@ def test_model_that_only_cuda_refuses(gpu):
 
 
 @pytest.mark.parametrize(
-    "limit, value, words",
-    [("AS", 2 * 2**30, "ulimit -v"), ("AS", 10 * 2**30, "ulimit -v"), ("NOFILE", 20, "ulimit -n")],
+    "limit, value, code, words",
+    [
+        ("AS", 2 * 2**30, "process-limit", "ulimit -v"),
+        ("AS", 10 * 2**30, "process-limit", "ulimit -v"),
+        ("NOFILE", 20, "driver-broken", "ulimit -n"),  # The driver does not say what it lacks.
+    ],
 )
-def test_limit_of_the_process(gpu, limit, value, words):
+def test_limit_of_the_process(gpu, limit, value, code, words):
     def program():
         import resource
 
@@ -597,7 +601,7 @@ def test_limit_of_the_process(gpu, limit, value, words):
         create()
 
     problem = gpu.error(program)
-    assert (problem["code"], problem["fix"]) == ("process-limit", []) and words in problem["text"]
+    assert (problem["code"], problem["fix"]) == (code, []) and words in problem["text"]
 
 
 def test_ctrl_c_at_any_time(gpu):
