@@ -14,6 +14,7 @@ NO_ACCELERATOR = (CPU, "AzureExecutionProvider")
 
 CONV_SEARCH_OPTION = "cudnn_conv_algo_search"
 STREAM_OPTION = "user_compute_stream"
+NHWC_OPTION = "prefer_nhwc"
 GRAPH_OPTION = "enable_cuda_graph"
 GRAPH_OPTIONS = {CUDA: GRAPH_OPTION, TENSORRT: "trt_cuda_graph_enable"}
 

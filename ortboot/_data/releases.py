@@ -45,6 +45,8 @@ FIRST_WITH_CUDNN_PLANS = (1, 20)
 FIRST_TO_LOG_PLACEMENT_BY_SESSION = (1, 21)
 # From this release, a session can list its nodes, which shows whether a CUDA graph can be right.
 FIRST_TO_LIST_NODES = (1, 24)
+# With prefer_nhwc, 1.27 leaves CUDA's nodes out of that list, but for the Transposes that it adds.
+FIRST_TO_LIST_NHWC_NODES = (1, 32)
 # Earlier releases load the plugin too, but write its options under names that it does not read.
 FIRST_FOR_THE_CUDA_PLUGIN = (1, 28)
 # From this release, a device_id can bring the warning "No registered plugin EP device found".

@@ -83,7 +83,7 @@ class Graphs:
     def run(self, call: Call, run_without_graph: Callable[[Call], Sequence[Any]]) -> Sequence[Any]:
         """Replay a call's graph. If it has none, run it without, and then perhaps capture one."""
         if not self._knows_nodes:  # Only a program that binds its inputs answers for the model.
-            self._warn_once("ONNX Runtime lists none of its nodes (it does from 1.24)")
+            self._warn_once("its nodes are not listed (that needs ORT 1.24, or 1.32 with NHWC)")
             return run_without_graph(call)
         key = _key_of(call)
         if key is None:

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, List, NamedTuple
 
-from ortboot._data.providers import CPU, HEAVY_OPERATORS, STANDARD_DOMAINS
+from ortboot._data.providers import CPU, CUDA, HEAVY_OPERATORS, NHWC_OPTION, STANDARD_DOMAINS
+from ortboot._data.releases import FIRST_TO_LIST_NHWC_NODES
 from ortboot._errors import SlowModelWarning, printable, warn
 from ortboot._ort import private, runtime, state
 from ortboot._ort.construct import config_entry
@@ -47,9 +48,12 @@ def enable_record(sess_options: SessionOptions | None) -> SessionOptions | None:
 
 
 def recorded_nodes(session: Session) -> PlacedNodes:
-    """Return the nodes of a session's model. Without a record there are none."""
+    """Return the nodes of a session's model. Without a whole record there are none."""
     can_record = hasattr(session, "get_provider_graph_assignment_info")
     if not can_record or config_entry(session.get_session_options(), RECORD) != "1":
+        return []
+    is_nhwc = session.get_provider_options().get(CUDA, {}).get(NHWC_OPTION) == "1"
+    if is_nhwc and runtime.release() < FIRST_TO_LIST_NHWC_NODES:
         return []
     nodes = []
     for part in session.get_provider_graph_assignment_info():

@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 from typing import Literal, Mapping, NamedTuple, Sequence
 
-from ortboot._data.providers import CONV_SEARCH_OPTION, CUDA, GRAPH_OPTION
-from ortboot._data.releases import FIRST_TO_LIST_NODES
+from ortboot._data.providers import CONV_SEARCH_OPTION, CUDA, GRAPH_OPTION, NHWC_OPTION
+from ortboot._data.releases import FIRST_TO_LIST_NHWC_NODES, FIRST_TO_LIST_NODES
 from ortboot._doctor.placement import has_gpu_convolutions
 from ortboot._doctor.report import Placement
 from ortboot._errors import OrtbootError
@@ -15,7 +15,7 @@ from ortboot._ort import options
 # This names the time by which the candidates are compared.
 Measure = Literal["steady", "new_shape"]
 
-NHWC_OPTION, TF32_OPTION = "prefer_nhwc", "use_tf32"
+TF32_OPTION = "use_tf32"
 # Outputs that are further from the CPU's are wrong. TF32 and float16 give 0.001 to 0.01.
 MAX_DISTANCE = 0.02
 # A few processes can agree by chance, and a smaller gain is not worth an option.
@@ -123,7 +123,7 @@ def candidates_for(placement: Placement, release: tuple[int, ...]) -> list[Candi
         candidates += [WITH_EXHAUSTIVE_SEARCH, WITHOUT_SEARCH, WITH_NHWC]
     if can_use_graph:
         candidates.append(WITH_GRAPH)
-    if can_use_graph and may_have_convolutions:
+    if can_use_graph and may_have_convolutions and release >= FIRST_TO_LIST_NHWC_NODES:
         candidates.append(WITH_GRAPH_AND_NHWC)
     return [each for each in candidates if each.is_supported_by(release)]
 

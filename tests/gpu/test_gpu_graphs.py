@@ -27,7 +27,7 @@ from support.running import (
 )
 
 import ortboot
-from ortboot._data.releases import FIRST_TO_KEEP_PLANS, PLANS_KEPT
+from ortboot._data.releases import FIRST_TO_KEEP_PLANS, FIRST_WITH_STATELESS_GEMM, PLANS_KEPT
 from ortboot._system.ort_install import installed_release
 
 pytestmark = pytest.mark.gpu
@@ -126,7 +126,8 @@ def test_eight_threads_share_the_graphs(wide):
         with ThreadPoolExecutor(8) as pool:
             return sum(pool.map(work, range(8))), captures(messages), warned
 
-    assert wide.run(program) == [0, 4, []]
+    has_stateless_gemm = wide.run(lambda: installed_release() >= FIRST_WITH_STATELESS_GEMM)
+    assert wide.run(program) == [0, 4 if has_stateless_gemm else 1, []]
 
 
 def test_captures_beside_sessions_that_come_run_and_go(wide):

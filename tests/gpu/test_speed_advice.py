@@ -10,6 +10,8 @@ from support import models
 from support.running import save_as_ort, watch
 
 import ortboot
+from ortboot._data.releases import FIRST_TO_LIST_NHWC_NODES
+from ortboot._system.ort_install import installed_release
 
 pytestmark = pytest.mark.gpu
 
@@ -170,7 +172,8 @@ def test_every_call_that_tune_prints_works(gpu):
     model = models.save(models.pooling(opset=17), gpu)
     gpu.wrapper = ()
     results = json.loads(gpu.cli("tune", free, "--shape=1,32,64,64", "--json").stdout)["results"]
-    assert len(results) == 7 and all(result["ok"] for result in results), results
+    count = 7 if gpu.run(lambda: installed_release() >= FIRST_TO_LIST_NHWC_NODES) else 6
+    assert len(results) == count and all(result["ok"] for result in results), results
     for result in results:
         assert largest_distance(gpu, result["call"], model) < 0.01, result["name"]
 

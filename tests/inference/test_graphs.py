@@ -277,6 +277,30 @@ def test_batch_that_could_never_fit_costs_no_graphs(copying):
     assert copying.run(program, FAKE_FREE_MIB=2000) == []
 
 
+@pytest.mark.parametrize(
+    "release, reason",
+    [("1.27.0", "nodes are not listed"), ("1.32.0", "SequenceConstruct is not known")],
+    indirect=["release"],
+)
+def test_nhwc_hides_no_node_from_the_rules(copying, reason):
+    def program():
+        _, warned = watch()
+        session = graph_session(prefer_nhwc=True)
+        for _ in range(4):
+            session.run(["y"], {"x": numpy.ones((1, 8, 8, 8), "float32")})
+        return warned, calls_of("launch")
+
+    nodes = [helper.make_node("SequenceConstruct", ["x"], ["z"])]
+    nodes += [
+        helper.make_node("Flatten", ["x"], ["y"]),
+        helper.make_node("Conv", ["x", "w"], ["a"]),
+    ]
+    weights = {"w": numpy.ones((8, 8, 1, 1), "float32")}
+    models.save(models.build(nodes, {"x": (1, 8, 8, 8)}, {"y": None}, weights), copying)
+    [warning], launches = copying.run(program)
+    assert reason in warning and not launches
+
+
 def test_random_model_gets_no_graph(copying):
     models.save(models.one_node("Multinomial", {"x": ("FLOAT", (2, 3))}), copying)
     assert "Multinomial is not known" in copying.run(results_and_warnings)[1][0]

@@ -17,6 +17,7 @@ from .process import Environment
 # Each release and its CUDA. In 1.15 only a profile tells where nodes ran, in 1.20 the constructor
 # cannot be told not to retry, and 1.32 opens cuDNN late.
 RELEASES = {"1.15.1": 11, "1.20.2": 12, "1.23.2": 12, "1.32.0": 13}
+RELEASES_ON_REQUEST = {"1.27.0": 13}  # Only a test that names one gets it.
 SOURCE = Path(__file__).with_name("stub_cuda.c").read_text()
 WRITTEN_OUT = set(re.findall(r"^\w[\w *]*?(\w+)\(", SOURCE, re.M))
 # How the names of each library's functions start. The longest match counts.
@@ -34,7 +35,7 @@ PREFIXES = {
 @functools.lru_cache(maxsize=None)
 def install(release):
     """Return the environment of a release. All tests share it, so none may change it."""
-    cuda = RELEASES[release]
+    cuda = {**RELEASES, **RELEASES_ON_REQUEST}[release]
     sources = [Path(module.__file__).read_text() for module in (native, sys.modules[__name__])]
     sources += [SOURCE, native.DRIVER_SOURCE, child_coverage.RECORDER, child_coverage.HOOK]
     inputs = (release, sources, sorted(stacks.LOOKED_UP))

@@ -68,6 +68,7 @@ def test_given_shapes_are_the_ones_in_use(widths):
     "gpu, copies, release, names",
     [
         ("Conv", 0, (1, 32), "exhaustive search;no search;NHWC;CUDA graph;CUDA graph, NHWC"),
+        ("Conv", 0, (1, 27), "exhaustive search;no search;NHWC;CUDA graph"),
         ("Conv", 0, (1, 23), "exhaustive search;no search;NHWC"),
         ("Conv", 1, (1, 20), "exhaustive search;no search"),
         ("(all)", 0, (1, 15), "exhaustive search;no search"),
