@@ -127,7 +127,8 @@ def test_eight_threads_share_the_graphs(wide):
             return sum(pool.map(work, range(8))), captures(messages), warned
 
     has_stateless_gemm = wide.run(lambda: installed_release() >= FIRST_WITH_STATELESS_GEMM)
-    assert wide.run(program) == [0, 4 if has_stateless_gemm else 1, []]
+    # A cache with room for one shape misses most of these calls, and so may start afresh once.
+    assert wide.run(program) in ([[0, 4, []]] if has_stateless_gemm else [[0, 1, []], [0, 2, []]])
 
 
 def test_captures_beside_sessions_that_come_run_and_go(wide):
@@ -421,6 +422,7 @@ def outcomes_of(gpu, script, indexes):
     return outcomes
 
 
+@pytest.mark.alone
 def test_onnx_node_tests_give_the_same_results(gpu):
     from onnx.backend.test.case.node import collect_testcases
 
