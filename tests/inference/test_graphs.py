@@ -170,6 +170,7 @@ def test_interrupt_at_any_call_leaves_no_capture_open(copying):
         try:
             sys.setprofile(count)
             session.run(None, x)
+            sys.setprofile(None)  # This call is counted too, and so may get the interrupt.
         except KeyboardInterrupt:
             return True
         finally:
