@@ -117,11 +117,9 @@ def bound_tensors(
     outputs: Any = dict(zip(binding._outputs, map(_tensor_of, values)))
     tensors = [*inputs.values(), *outputs.values()]
     on_the_gpu = all(each and each.address and each.gpu == gpu for each in tensors)
-    return (
-        (inputs, outputs)
-        if on_the_gpu and outputs and inputs.keys() == signature.required
-        else None
-    )
+    if not on_the_gpu or not outputs or inputs.keys() != signature.required:
+        return None
+    return inputs, outputs
 
 
 def _tensor_of(value: Any) -> Tensor | None:

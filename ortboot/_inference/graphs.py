@@ -15,7 +15,6 @@ import functools
 import sys
 import threading
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
 import numpy
@@ -213,21 +212,27 @@ class Graphs:
     def _capture_run(self, key: Key, call: Call, results: Sequence[Any]) -> None:
         outputs = dict(zip(call.names, results))
         sample = Sample([*map(_on_host, call.feed.values())], [*map(_on_host, outputs.values())])
-        offsets = [0, *accumulate(map(_aligned_size, [*sample.inputs, *sample.outputs]))]
+        input_bytes = sum(map(_aligned_size, sample.inputs))
+        size = input_bytes + sum(map(_aligned_size, sample.outputs))
         with self._giving_up_on_failure():
             # Earlier graphs keep the buffer that they have. Doubling it keeps those few.
-            if self._buffer is None or self._buffer.size < offsets[-1]:
-                self._buffer = Buffer(self.gpu, 2 ** (offsets[-1] - 1).bit_length())
-            buffer, addresses = self._buffer, (self._buffer.address + each for each in offsets)
+            if self._buffer is None or self._buffer.size < size:
+                self._buffer = Buffer(self.gpu, 2 ** (size - 1).bit_length())
+            placed_inputs = self._place_in_buffer(call.feed, self.signature.inputs, offset=0)
+            placed_outputs = self._place_in_buffer(outputs, self.signature.outputs, input_bytes)
+            self._add(key, placed_inputs, placed_outputs, sample)
 
-            def placed(named: Mapping[str, Any], dtypes: Mapping[str, Any]) -> dict[str, Tensor]:
-                return {
-                    name: Tensor(next(addresses), tuple(each.shape), dtypes[name], self.gpu, buffer)
-                    for name, each in named.items()
-                }
-
-            inputs = placed(call.feed, self.signature.inputs)
-            self._add(key, inputs, placed(outputs, self.signature.outputs), sample)
+    def _place_in_buffer(
+        self, named: Mapping[str, Any], dtypes: Mapping[str, Any], offset: int
+    ) -> dict[str, Tensor]:
+        """Return a tensor of each array's shape. They follow one another from that offset."""
+        buffer, placed = self._buffer, {}
+        assert buffer
+        for name, array in named.items():
+            address = buffer.address + offset
+            placed[name] = Tensor(address, tuple(array.shape), dtypes[name], self.gpu, buffer)
+            offset += _aligned_size(placed[name])
+        return placed
 
     def _add(
         self, key: Key, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], sample: Sample

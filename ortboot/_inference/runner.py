@@ -37,9 +37,6 @@ if TYPE_CHECKING:
 
     Run = Callable[..., Sequence[Any]]
 
-# torch and CuPy each have a class of this name, and raise it if they cannot allocate an output.
-OUT_OF_MEMORY_CLASS = "OutOfMemoryError"
-
 # A WeakKeyDictionary would run Python code as a session ends, where Ctrl-C is swallowed.
 runners: dict[weakref.ref[Native], Runner] = {}
 
@@ -191,7 +188,7 @@ class GpuRunner(Runner):
             else:
                 outputs = self._run_any(Call(native, inherited, names, feed, run_options))
         except Exception as error:
-            if not _may_pass(error):
+            if not failures.may_pass(error):
                 raise
             outputs = self._run_again(Call(native, inherited, names, feed, run_options), error)
 
@@ -323,9 +320,3 @@ def is_tensor(value: object) -> bool:
 
 def _dtypes_of(arguments: Iterable[Any]) -> dict[str, str | None]:
     return {each.name: DTYPES_BY_ORT_NAME.get(each.type) for each in arguments}
-
-
-def _may_pass(error: Exception) -> bool:
-    """Return whether a second try may get past an error."""
-    is_theirs = type(error).__name__ == OUT_OF_MEMORY_CLASS
-    return is_theirs or failures.is_out_of_memory(error) or failures.is_capture_conflict(error)

@@ -96,10 +96,8 @@ class Tensors(NamedTuple):
         if run_entry(call.run_options, NO_WAIT_ENTRY) == "1":
             binding.synchronize_outputs()
         by_name = dict(zip(distinct_names, binding.get_outputs()))
-        values, dtypes = (
-            [by_name[name] for name in names],
-            [signature.outputs[name] for name in names],
-        )
+        values = [by_name[name] for name in names]
+        dtypes = [signature.outputs[name] for name in names]
         if (
             isinstance(library, Torch)
             and library.gpu == gpu

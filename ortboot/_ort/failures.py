@@ -20,6 +20,8 @@ T = TypeVar("T")
 STATUS_NUMBER = re.compile(r"CUDA failure (\d+)")
 REQUESTED_SIZE = re.compile(r"requested buffer of size (\d+)")
 ARENA_AT_ITS_LIMIT = "is smaller than requested"
+# torch and CuPy each have a class of this name, and raise it if they cannot allocate an output.
+OUT_OF_MEMORY_CLASS = "OutOfMemoryError"
 GPU_FAILED = Problem("smoke-failed", "The GPU failed.")
 NOT_ON_THE_GPU = Problem("cpu-fallback", "ONNX Runtime would not put the whole model on the GPU.")
 # These serve for a message that has no status with a known meaning. The first match counts.
@@ -98,6 +100,12 @@ def is_out_of_memory(error: BaseException) -> bool:
         return is_about_gpu_memory(error.problem)
     problem = recognise(message_of(error)) if is_from_ort(error) else None
     return problem is not None and is_about_gpu_memory(problem)
+
+
+def may_pass(error: Exception) -> bool:
+    """Return whether a second try may get past an error."""
+    is_theirs = type(error).__name__ == OUT_OF_MEMORY_CLASS
+    return is_theirs or is_out_of_memory(error) or is_capture_conflict(error)
 
 
 def is_about_gpu_memory(problem: Problem) -> bool:

@@ -77,8 +77,8 @@ def try_as_onnx(request: SessionRequest) -> Trial:
         try:
             return _try_with(options, request.model, providers)
         except Exception as error:
-            is_passing = failures.is_out_of_memory(error) or failures.is_capture_conflict(error)
-            if is_passing or not (isinstance(error, OSError) or failures.is_from_ort(error)):
+            is_from_the_trial = isinstance(error, OSError) or failures.is_from_ort(error)
+            if failures.may_pass(error) or not is_from_the_trial:
                 raise
             reason = str(error)
 

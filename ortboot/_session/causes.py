@@ -48,10 +48,8 @@ def of_failed_session(error: Exception, request: SessionRequest) -> Problem:
     how = "on the CPU" if request.sess_options is None else "on the CPU with default SessionOptions"
     if cpu_message is None:
         return Problem("session-failed", f"{summary}, though the model loads {how}.", (message,))
-    fault, cpu_fault = (
-        models.fault_in(words),
-        models.fault_in(_without_path(cpu_message, model)),
-    )
+    fault = models.fault_in(words)
+    cpu_fault = models.fault_in(_without_path(cpu_message, model))
     if message == cpu_message or (fault and fault == cpu_fault):
         return models.problem_for(fault, model).with_evidence(message)
     evidence = (message, f"It fails otherwise {how}:", cpu_message)

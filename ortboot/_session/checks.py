@@ -137,9 +137,8 @@ def _check_gpu(resolution: Resolution, device: devices.DeviceChoice) -> Target:
     """Check that the driver and a GPU suit the libraries, and that ONNX Runtime offers CUDA."""
     device_id = devices.known_number(device)
     if device_id is not None and resolution.request in state.record_of(device_id).checked:
-        require(
-            driver.liveness_problems(device_id)
-        )  # Only this can have changed since the last session.
+        # Only this can have changed since the last session.
+        require(driver.liveness_problems(device_id))
         return state.record_of(device_id).checked[resolution.request]
 
     require(restart.problems(resolution.ort))

@@ -49,7 +49,7 @@ CODES_WORTH_ASKING_THE_DRIVER = ("no-device", *CURED_BY_INSTALLING)
 
 
 def open_session(request: SessionRequest) -> Session:
-    """Create a session on the GPU if the request has it, and otherwise or then on the CPU."""
+    """Create a session on the device that a request names, or on the CPU if it falls back."""
     if not request.may_use_gpu:
         return open_on_cpu(request)
     try:

@@ -109,6 +109,7 @@ def attach(session: Session, runner: Runner, own_settings: Settings | None = Non
 def run(session: Session, inherited: Method, /, *arguments: Any, **keywords: Any) -> Any:
     """Serve `run`. A call that ONNX Runtime's own method would not take is only passed on."""
     native = private.native(session)
+    # This is `runner_of` written out, as one more call costs threads of small runs a few percent.
     runner = runners.get(weakref.ref(native)) if native else None
     if len(arguments) == 2 and not keywords:  # This is the usual call, and quicker to take apart.
         (names, feed), run_options = arguments, None
