@@ -141,16 +141,6 @@ def orders(models, rounds):
     table("First result, by the order of imports", header, list(zip(ORDERS, *columns)))
 
 
-def widths(folder, rounds):
-    name = "resnet50-wide"
-    given = f"MODEL, SHAPE = {export(name, folder)!r}, {workloads.ANY_WIDTH[name]}"
-    ways = {BASELINE: BY_PRELOAD_DLLS, "`create_session`": OURS}
-    runs = {way: [] for way in ways}
-    for _, way in in_turns(ways, rounds):
-        runs[way] += finish(start(program("widths"), f"{given}\n{ways[way]}"))
-    base = median(runs[BASELINE])
-    rows = [[way, spread(ms), f"{median(ms) / base:.2f}"] for way, ms in runs.items()]
-    table("ResNet-50, each new input width", ["Way", "ms", "Ratio"], rows)
 
 
 def first_result(models, rounds, evicted):
@@ -266,7 +256,7 @@ def crowd(folder, packages, entries):
 
 def main():
     without_models = {"no-gpu": no_gpu, "loading": loading, "command": command}
-    parts = [*without_models, "orders", "warm", "evicted", "widths", "later", "probe"]
+    parts = [*without_models, "orders", "warm", "evicted", "later", "probe"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=7)
@@ -279,9 +269,6 @@ def main():
     for part in arguments.parts or parts:
         if part in without_models:
             without_models[part](arguments.rounds)
-            continue
-        if part == "widths":
-            widths(arguments.folder, arguments.rounds)
             continue
         models = {name: export(name, arguments.folder) for name in arguments.models}
         if part == "orders":

@@ -11,6 +11,11 @@ SHAPES = {
 # These take a line of text as an OCR model does: 48 pixels high, and of any width.
 ANY_WIDTH = {"resnet50-wide": (1, 3, 48, 160), "mobilenet-wide": (1, 3, 48, 160)}
 ANY_BATCH = {"resnet50-batches": (1, 3, 224, 224), "mlp": (1, 256)}
+# These take any batch, and images of any size.
+ANY_SIZE = dict.fromkeys(
+    (f"{name}-sizes" for name in ("resnet50", "upscaler", "mobilenet", "convnext", "unet")),
+    (1, 3, 224, 224),
+)
 QUANTISED = "encoder-int8"
 # This has the sizes of all-MiniLM-L6-v2, and takes any batch of up to 512 tokens.
 BERT = "bert"
@@ -46,9 +51,10 @@ def _write(name, path):
     import torch
 
     torch.manual_seed(0)
-    example = (torch.ones({**SHAPES, **ANY_WIDTH, **ANY_BATCH}[name]),)
+    example = (torch.ones({**SHAPES, **ANY_WIDTH, **ANY_BATCH, **ANY_SIZE}[name]),)
     free = {"x": {3: "width"}} if name in ANY_WIDTH else None
     free = {"x": {0: "batch"}} if name in ANY_BATCH else free
+    free = {"x": {0: "batch", 2: "height", 3: "width"}} if name in ANY_SIZE else free
     module = _module(name).eval()
     torch.onnx.export(module, example, path, input_names=["x"], dynamic_axes=free, dynamo=False)
 
@@ -168,15 +174,43 @@ def _module(name):
     if name == "mlp":
         layers = [(torch.nn.Linear(256, 256), torch.nn.Tanh()) for _ in range(3)]
         return torch.nn.Sequential(*(each for layer in layers for each in layer))
-    if name == "upscaler":
+    if name.startswith("upscaler"):
         first, last = torch.nn.Conv2d(3, 32, 3, padding=1), torch.nn.Conv2d(32, 12, 3, padding=1)
         return torch.nn.Sequential(first, torch.nn.ReLU(), last, torch.nn.PixelShuffle(2))
     if name.startswith("resnet50"):
         return torchvision.models.resnet50()
     if name.startswith("mobilenet"):
         return torchvision.models.mobilenet_v3_large()
+    if name.startswith("convnext"):
+        return torchvision.models.convnext_tiny()
+    if name.startswith("unet"):
+        return _unet(widths=(3, 32, 64, 128, 256))
     layer = torch.nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True)
     return torch.nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+
+
+def _unet(widths):
+    import torch
+    from torch import nn
+
+    def block(inputs, outputs):
+        first, second = (nn.Conv2d(each, outputs, 3, padding=1) for each in (inputs, outputs))
+        return nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
+
+    class Level(nn.Module):
+        def __init__(self, inputs, width, inner_width, *deeper):
+            super().__init__()
+            self.down, self.merge = block(inputs, width), block(2 * width, width)
+            self.inner = Level(width, inner_width, *deeper) if deeper else block(width, inner_width)
+            self.up = nn.ConvTranspose2d(inner_width, width, 4, stride=2, padding=1)
+
+        def forward(self, x):
+            x = self.down(x)
+            return self.merge(
+                torch.cat([x, self.up(self.inner(nn.functional.max_pool2d(x, 2)))], 1)
+            )
+
+    return nn.Sequential(Level(*widths), nn.Conv2d(widths[1], 1, 1))
 
 
 def _quantise(source, path):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from ortboot._doctor.report import Report
     from ortboot._ort.request import SessionRequest
-    from ortboot._types import Device, Fallback, Model, Paths, ProviderOptions, Providers
+    from ortboot._types import Device, Fallback, Model, Paths, ProviderOptions, Providers, Shapes
 
 
 def preload(
@@ -87,6 +87,7 @@ def create_session(
     tensorrt: bool = False,
     search_paths: Paths = (),
     keep_memory: bool = False,
+    shapes: Shapes | None = None,
 ) -> onnxruntime.InferenceSession:
     """Create an ONNX Runtime session on the GPU, or raise an error with the cause and the fix.
 
@@ -117,6 +118,10 @@ def create_session(
         tensorrt: True puts TensorRT before CUDA, and raises if it cannot be used.
         search_paths: A folder, or several, to search before wheels, conda and the system.
         keep_memory: True keeps the memory of a large run until `release_memory` is called.
+        shapes: How to avoid cuDNN's planning of convolutions for each new shape. "auto" sends new
+            shapes to a rewritten model that needs no plans, once they change and if that is
+            quicker. "changing" has only that model, and needs `onnx`. "fixed" never rewrites. The
+            default is that of `patch` or `ortboot run`, or else "auto".
 
     Returns:
         An instance of a subclass of `onnxruntime.InferenceSession`.
@@ -128,7 +133,8 @@ def create_session(
 
     Warns:
         FallbackWarning: The session has fallen back to the CPU. The warning's `cause` is the error.
-        SlowModelWarning: Heavy nodes of the model have no CUDA kernel, and run on the CPU.
+        SlowModelWarning: Heavy nodes of the model have no CUDA kernel, and run on the CPU. Or the
+            model would gain by being rewritten, and cannot be.
     """
     with ExplainFailures():
         from ortboot._ort import request as requests
@@ -147,6 +153,7 @@ def create_session(
             tensorrt=tensorrt,
             search_paths=search_paths,
             keep_memory=keep_memory,
+            shapes=shapes,
             defaults=settings.in_force(),
         )
     # A warning's cause keeps the frames that led to it, so none of those may name the session.

@@ -42,6 +42,7 @@ Device = Union[SupportsIndex, str, UUID, TorchDevice]
 ProviderOptions = Union[Mapping[str, object], Sequence[Optional[Mapping[str, object]]]]
 
 Fallback = Literal["cpu", "auto"]
+Shapes = Literal["auto", "changing", "fixed"]
 Path = Union[str, "os.PathLike[str]"]
 Paths = Union[Path, Iterable[Path]]
 Model = Union[Path, bytes, bytearray, memoryview, ModelProto]

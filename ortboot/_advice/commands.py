@@ -6,12 +6,13 @@ from typing import Sequence
 
 from ortboot._advice import conda
 from ortboot._advice.assessment import JETPACK, Assessment, can_be_cured
-from ortboot._advice.installation import EXTERNALLY_MANAGED, NO_PIP, Installation
+from ortboot._advice.installation import EXTERNALLY_MANAGED, NO_PIP, Installation, read_installation
 from ortboot._advice.stacks import Stack, remarks_on
 from ortboot._advice.wheels import Wheels, wheels_for
 from ortboot._data.releases import BOUNDED_DEPENDENCIES, CPU_WHEEL, RIVALS
 from ortboot._errors import Problem, Run, SetVariable
-from ortboot._system.packages import allows, dependents_of, overlap
+from ortboot._system import loader, ort_install
+from ortboot._system.packages import allows, dependents_of, overlap, read_packages
 
 
 def with_commands(problems: Sequence[Problem], assessment: Assessment) -> list[Problem]:
@@ -36,6 +37,17 @@ def with_commands(problems: Sequence[Problem], assessment: Assessment) -> list[P
             problem, remarks = problem._replace(steps=tuple(steps)).with_evidence(*remarks), []
         result.append(problem)
     return result
+
+
+def command_to_install(name: str) -> Run:
+    """Return the command with which this environment's own tool adds a package."""
+    host = loader.this_host()
+    installation = read_installation(host, ort_install.installed(host), read_packages(host))
+    if installation.installer.kind == "conda":
+        return conda.commands(Wheels({name: ""}), installation)[0]
+    if installation.project:
+        return Run((*installation.installer.command, "add", name))
+    return Run((*installation.pip("install"), name))
 
 
 def _commands(stack: Stack, assessment: Assessment) -> list[Run | SetVariable]:

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's arguments to its parser."""
     parser.usage = (
         "%(prog)s [--device DEVICE] [--override-cpu] [--option NAME=VALUE]... [--keep-memory]\n"
-        "                   [--fallback cpu|auto] [-v]\n"
+        "                   [--shapes auto|changing|fixed] [--fallback cpu|auto] [-v]\n"
         "                   (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
     )
     # argparse refuses an ambiguous abbreviation even among the program's own arguments.
@@ -60,6 +60,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--keep-memory", action="store_true", help="never give back the memory of a large run"
+    )
+    parser.add_argument(
+        "--shapes",
+        choices=settings.SHAPES,
+        help="rewrite convolutions once shapes change (the default), from the start, or never",
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="show where each session runs")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
@@ -117,6 +122,7 @@ def _read_settings(arguments: argparse.Namespace) -> Settings:
             override_cpu=arguments.override_cpu,
             fallback=arguments.fallback,
             keep_memory=arguments.keep_memory,
+            shapes=arguments.shapes,
             verbose=arguments.verbose,
         )
 
@@ -124,6 +130,8 @@ def _read_settings(arguments: argparse.Namespace) -> Settings:
 def _require_gpu(program: Program, flags: Settings) -> None:
     """Raise the error that would keep the program from the GPU, as far as it shows beforehand."""
     with ExplainFailures(flags.libraries):
+        if not is_of_another_environment(program):
+            settings.check_shapes(flags.shapes)
         # Another environment's files are checked when it imports ONNX Runtime. A program with the
         # TensorRT RTX plugin needs no CUDA provider.
         if is_of_another_environment(program) or load.resolve(flags.libraries).ort.rtx_cudart:

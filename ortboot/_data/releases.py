@@ -56,3 +56,7 @@ FIRST_TO_KEEP_PLANS = (1, 32)
 PLANS_KEPT = 8
 # Before this release, Gemm adds its bias with a buffer of ones, which is replaced when outgrown.
 FIRST_WITH_STATELESS_GEMM = (1, 32)
+# From this release, a model in bytes can have its external data in a folder that the options name.
+FIRST_WITH_DATA_FOLDER = (1, 21)
+# From each release, CUDA has kernels for all the nodes of a rewritten convolution up to that opset.
+NEWEST_OPSETS_TO_REWRITE = {(): 17, (1, 20): 18, (1, 25): 23, (1, 27): 26, (1, 32): 28}

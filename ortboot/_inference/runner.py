@@ -7,7 +7,6 @@ caller's session, and each call brings them along. No run waits for another.
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence
@@ -15,16 +14,17 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, 
 from numpy import ndarray
 
 from ortboot._data.providers import (
-    CONVOLUTIONS,
     CPU,
     CUDA,
     DTYPES_BY_ORT_NAME,
     NEWEST_KNOWN_RELEASE,
 )
 from ortboot._errors import Failure, bad_option, is_ort_class, log
-from ortboot._inference import memory, shapes
-from ortboot._ort import construct, failures, placement, private, runtime
+from ortboot._inference import memory
+from ortboot._inference.switch import Switch, may_switch
+from ortboot._ort import construct, failures, placement, private, rewritten, runtime
 from ortboot._ort.model import describe
+from ortboot._ort.rewritten import CannotRewrite, Source
 from ortboot._system import modules
 
 if TYPE_CHECKING:
@@ -36,6 +36,11 @@ if TYPE_CHECKING:
     from ortboot._ort.request import SessionRequest
 
     Run = Callable[..., Sequence[Any]]
+
+NO_ROOM_FOR_REWRITTEN = (
+    "does not fit in memory for some inputs once it is rewritten, so the original is loaded for "
+    "each of those runs. Pass shapes='auto'."
+)
 
 # A WeakKeyDictionary would run Python code as a session ends, where Ctrl-C is swallowed.
 runners: dict[weakref.ref[Native], Runner] = {}
@@ -164,9 +169,11 @@ class GpuRunner(Runner):
         if self._arena.can_shrink and memory.has_free_sizes(session):
             self._policy = None if self.keeps_memory else memory.ReleasePolicy()
             memory.idle_probe(self.gpu).prepare()
-        self._plans, self._plans_lock = None, threading.RLock()
-        if any(node.provider == CUDA and node.operator in CONVOLUTIONS for node in nodes):
-            self._plans = shapes.PlanCache(runtime.release())
+        self.switch = (
+            Switch(session, request, nodes) if may_switch(session, request, nodes) else None
+        )
+        self._original = Source.of(request) if request.is_to_be_rewritten else None
+        self._has_needed_original = False
 
     def run(
         self, native: Native, inherited: Run, names: Any, feed: Any, run_options: RunOptions | None
@@ -180,11 +187,11 @@ class GpuRunner(Runner):
         for value in feed.values():
             size += getattr(value, "nbytes", 0)
             is_direct = is_direct and type(value) is ndarray
+        if is_direct and self.switch:
+            is_direct = self.switch.may_be_skipped(feed)
         try:
             if is_direct and private.is_orts_own(inherited):
                 outputs = native.run(names or private.output_names(inherited), feed, run_options)
-                if self._plans:
-                    self._watch_shapes(feed)
             else:
                 outputs = self._run_any(Call(native, inherited, names, feed, run_options))
         except Exception as error:
@@ -201,8 +208,15 @@ class GpuRunner(Runner):
                 self.release_memory(native)
         return outputs
 
-    def drop_graphs(self) -> None:
-        """End the session's graphs for good, which frees the twin."""
+    @property
+    def has_twin(self) -> bool:
+        """Whether there is a second copy of the model, for graphs or for new shapes."""
+        return bool(self.graphs or (self.switch and self.switch.is_loaded))
+
+    def drop_twins(self) -> None:
+        """End those copies for good."""
+        if self.switch:
+            self.switch.drop_twin()
         if self.graphs:
             self.graphs = None
             placement.warn_of_no_graph(self._name, "the GPU has no room for the second copy")
@@ -211,13 +225,22 @@ class GpuRunner(Runner):
         """Give back what the session is not using, unless that could do harm."""
         if graphs := self.graphs:
             graphs.release_memory()
+        if self.switch:
+            self.switch.release_memory()
         self._arena.shrink(native)
 
     def _answer(self, call: Call) -> Sequence[Any]:
+        if not private.is_orts_own(call.inherited):  # A wrapper has to see every call.
+            return self._run_without_graph(call)
+        if self.switch:
+            return self.switch.run(call, self._run_on_own_model, self._run_model)
+        return self._run_on_own_model(call)
+
+    def _run_on_own_model(self, call: Call) -> Sequence[Any]:
         graphs = self.graphs
-        if graphs and private.is_orts_own(call.inherited):  # A wrapper has to see every call.
-            return graphs.run(call, self._run_without_graph)
-        return self._run_without_graph(call)
+        return (
+            graphs.run(call, self._run_without_graph) if graphs else self._run_without_graph(call)
+        )
 
     def _run_without_graph(self, call: Call) -> Sequence[Any]:
         outputs = self._run_model(call)
@@ -226,18 +249,7 @@ class GpuRunner(Runner):
                 "ONNX Runtime has replayed a CUDA graph of its own, which gives run() no outputs.",
                 "Use IO binding, or pass enable_cuda_graph to ortboot, with 1.18 or later.",
             )
-        if self._plans:
-            self._watch_shapes(call.feed)
         return outputs
-
-    def _watch_shapes(self, feed: Mapping[str, Any]) -> None:
-        """Warn, only once, if the session keeps planning its convolutions."""
-        with self._plans_lock:
-            plans = self._plans
-            if not plans or not plans.is_thrashing_after(shapes.shapes_for_convolutions(feed)):
-                return
-            self._plans = None
-        placement.warn_of(self._name, shapes.advice(plans.capacity))
 
     def _run_again(self, call: Call, first_error: Exception) -> Sequence[Any]:
         """Run a call again after freeing any memory that it lacked, and explain a second lack."""
@@ -255,8 +267,35 @@ class GpuRunner(Runner):
                 return self._run_again(call, error)
             if not self.keeps_memory:
                 self.release_memory(call.native)
+            outputs = self._run_on_original(call)
+            if outputs is not None:
+                return outputs
             problem = failures.out_of_memory("batch", str(error), self.gpu, self._options)
             raise Failure(problem) from (None if isinstance(error, Failure) else error)
+
+    def _run_on_original(self, call: Call) -> Sequence[Any] | None:
+        """Try a call for which a rewritten session lacks the memory on the model as it was given.
+
+        That is loaded for this one call. Return None if it fares no better.
+        """
+        if not self._original or not private.is_orts_own(call.inherited):
+            return None
+        try:
+            twin = rewritten.load_twin(self._original, call.native, rewrite=False)
+            names = call.names or private.output_names(call.inherited)
+            call = call._replace(native=private.native(twin), inherited=twin.run, names=names)
+            has_tensors = any(map(is_tensor, call.feed.values()))
+            outputs = self._run_model(self._tensors.accept(call) if has_tensors else call)
+        except Exception as error:
+            if not isinstance(error, CannotRewrite) and not failures.is_out_of_memory(error):
+                raise
+            log(f"the original model has failed too: {error}")
+            failures.release_frames(error)
+            return None
+        if not self._has_needed_original:
+            self._has_needed_original = True
+            placement.warn_of(self._name, NO_ROOM_FOR_REWRITTEN)
+        return outputs
 
 
 def runner_of(native: Native | None) -> Runner | None:
@@ -297,17 +336,17 @@ def free_memory(gpu: int, error: Exception, own: Native | None = None) -> None:
 
 
 def drop_twins(gpu: int, error: Exception) -> bool:
-    """End the graphs on a GPU if an error may be due to their twins, and return whether it did."""
+    """End the twins on a GPU if an error may be due to them, and return whether it did."""
     owners = [
         runner
         for runner in runners.copy().values()
-        if isinstance(runner, GpuRunner) and runner.gpu == gpu and runner.graphs
+        if isinstance(runner, GpuRunner) and runner.gpu == gpu and runner.has_twin
     ]
     if not owners or not failures.may_be_cured_by_freeing(error, gpu):
         return False
     failures.release_frames(error)
     for runner in owners:
-        runner.drop_graphs()
+        runner.drop_twins()
     return True
 
 

@@ -1,58 +1,203 @@
-"""Noticing that a session keeps planning its convolutions, because their shapes keep changing."""
+"""Deciding which runs go to the rewritten model. Nothing here uses the GPU or reads a clock.
+
+From 1.20, ONNX Runtime has cuDNN plan each convolution for every shape that it has not kept. The
+rewritten model needs no plan, but is the slower one for a shape that has a plan, and for a large
+input it can be slower even than planning. Loading it takes time and memory too.
+"""
 
 from __future__ import annotations
 
-from collections import deque
-from typing import Any, Hashable, Mapping
+import enum
+import statistics
+from collections import defaultdict, deque
+from typing import Callable, Hashable
 
-from ortboot._data.releases import FIRST_TO_KEEP_PLANS, PLANS_KEPT
+# On an H100, planning a dense convolution takes about this long. A depthwise one takes far longer.
+PLAN_SECONDS = 0.002
+# That estimate stands in for a measurement until the rewritten model has run for this long.
+SECONDS_ON_TRUST = 30
+# Shapes that have begun to change are expected to do so for this many times as long again.
+OUTLOOK = 8
+# Slow runs may be slow for other reasons, so a trial may cost only this share of so many of them.
+TRIAL_SHARE, TRIAL_RUNS = 0.1, 200
+# Each load that has proved needless makes the next one count for more, up to a limit.
+RELUCTANCE, MAX_RELUCTANCE = 4, 64
+IDLE_RUNS = 256  # The rewritten model is needless after so many runs without it.
 
-# This many plans within so many runs are more than a warm-up of the shapes that are kept.
-TOO_MANY_PLANS, RUNS_TO_LOOK_BACK = 2 * PLANS_KEPT, 200
-# A convolution takes a batch, channels and at least one more dimension.
-LEAST_RANK_OF_A_CONVOLUTION = 3
+SAMPLES = 4  # A choice rests on the last few times, as any one run may have loaded a kernel.
+# A shape gets a plan after so many runs. If that proves slower, it takes more for the next try.
+VISITS_FOR_A_PLAN, VISITS_FACTOR = 20, 8
+RUNS_TO_HALVE_VISITS = 400
 
 
-class PlanCache:
-    """A model of the plans that ONNX Runtime keeps, from 1.20, for each convolution."""
+class Route(enum.Enum):
+    """Which model takes a run, and in what state that finds it."""
 
-    def __init__(self, release: tuple[int, ...]) -> None:
-        self.capacity = PLANS_KEPT if release >= FIRST_TO_KEEP_PLANS else 1
-        self._kept: dict[Hashable, None] = {}  # The shapes that were used last come last.
-        self._runs = 0
-        self._runs_that_planned: deque[int] = deque(maxlen=TOO_MANY_PLANS)
+    FIRST = "the original, which has yet to load its kernels"
+    KEPT = "the original, which has plans for these shapes"
+    PLANNED = "the original, which has to plan"
+    REWRITTEN = "the rewritten model"
 
-    def is_thrashing_after(self, shapes: Hashable) -> bool:
-        """Note a run with these shapes, and return whether it is one of too many that planned."""
-        self._runs += 1
-        is_kept = shapes in self._kept
-        self._kept.pop(shapes, None)
-        self._kept[shapes] = None
-        if is_kept:
+
+class Times:
+    """The last times of one kind of run, on each model."""
+
+    def __init__(self) -> None:
+        self.original: deque[float] = deque(maxlen=SAMPLES)
+        self.rewritten: deque[float] = deque(maxlen=SAMPLES)
+
+    def favour_rewritten(self) -> bool:
+        """Return whether the rewritten model has been seen to be the quicker."""
+        if len(self.original) < SAMPLES or not self.rewritten:
             return False
-
-        if len(self._kept) > self.capacity:
-            del self._kept[next(iter(self._kept))]
-        planned = self._runs_that_planned
-        planned.append(self._runs)
-        return len(planned) == planned.maxlen and self._runs - planned[0] < RUNS_TO_LOOK_BACK
+        return min(self.rewritten) < statistics.median_low(self.original)
 
 
-def shapes_for_convolutions(feed: Mapping[str, Any]) -> Hashable:
-    """Return the shapes of the inputs that are likely to reach a convolution.
+class History:
+    """What is known of the runs with certain shapes. Its times on the original are with plans."""
 
-    Those are the images or sounds, if there are any, and not the text that comes with them.
+    def __init__(self) -> None:
+        self.visits, self.visits_for_a_plan = 0, VISITS_FOR_A_PLAN
+        self.times = Times()
+        self.outputs: Hashable = None
+
+
+class Router:
+    """Chooses the route of each run from the times of earlier ones. Every method needs a lock.
+
+    Args:
+        plans_kept: The number of shapes for which ONNX Runtime keeps its plans.
+        load_seconds: An estimate of how long the rewritten model takes to load.
+        convolutions: Returns their number. That may take time, so one shape never asks for it.
     """
-    shapes = [getattr(value, "shape", None) for value in feed.values()]
-    known = [shape for shape in shapes if isinstance(shape, tuple)]
-    return tuple([shape for shape in known if len(shape) >= LEAST_RANK_OF_A_CONVOLUTION] or known)
 
+    def __init__(
+        self, plans_kept: int, load_seconds: float, convolutions: Callable[[], int]
+    ) -> None:
+        self._plans_kept, self._load_seconds = plans_kept, load_seconds
+        self._convolutions = convolutions
+        # These are the shapes that the original has plans for. The one used last comes last.
+        self.kept: dict[Hashable, History] = {}
+        self._histories: dict[Hashable, History] = defaultdict(History)
+        self._runs = self._idle_runs = 0
 
-def advice(capacity: int) -> str:
-    """Return the words, after the model's name, that tell of the planning and what to do."""
-    few = f"at most {capacity} shapes" if capacity > 1 else "one shape"
-    return (
-        "has convolutions, and the shapes of its inputs keep changing. ONNX Runtime plans each "
-        "one anew for a shape that it has not kept, which can be far slower than the CPU. "
-        f"Pad the inputs to {few}, or have `ortboot tune MODEL --shape ...` find a faster call."
-    )
+        # These are about new shapes. Inputs within a factor of two share their times per element.
+        self._times_by_size: dict[int, Times] = defaultdict(Times)
+        self._plan_times: deque[float] = deque(maxlen=SAMPLES)
+        self._quickest_plan: float | None = None
+        self._plans = 0
+        self._rewritten_seconds = 0.0
+        self._reluctance = 1
+        self._is_loaded = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the rewritten model is loaded, but has long had no run."""
+        return self._is_loaded and self._idle_runs >= IDLE_RUNS
+
+    def choose(self, shapes: Hashable, size: int) -> Route:
+        """Return the route for inputs of these shapes, which have so many elements in all."""
+        if not self._runs:
+            return Route.FIRST
+        if shapes in self.kept:
+            return Route.KEPT
+        if not self._is_loaded and not self._is_worth_loading():
+            return Route.PLANNED
+        if self._deserves_a_plan(self._histories[shapes]) or not self._beats_planning(size):
+            return Route.PLANNED
+        return Route.REWRITTEN
+
+    def note(
+        self, route: Route, shapes: Hashable, size: int, seconds: float, outputs: Hashable
+    ) -> None:
+        """Learn from a run that took so long, and whose outputs had those shapes."""
+        history, by_size = self._visit(shapes), self._times_by_size[size.bit_length()]
+        if route is Route.REWRITTEN:
+            history.times.rewritten.append(seconds)
+            by_size.rewritten.append(seconds / (size or 1))
+            self._rewritten_seconds += seconds
+            self._idle_runs = 0
+            return
+
+        self._idle_runs += 1
+        self.kept.pop(shapes, None)
+        if route is Route.KEPT:
+            history.times.original.append(seconds)
+            if self._gains_nothing_by_plans(history, seconds, outputs):
+                history.visits = 0
+                history.visits_for_a_plan *= VISITS_FACTOR
+                history.times.original.clear()
+                return
+        elif route is Route.PLANNED:
+            by_size.original.append(seconds / (size or 1))
+            self._plan_times.append(seconds)
+            self._quickest_plan = min(seconds, self._quickest_plan or seconds)
+            self._plans += 1
+        history.outputs, self.kept[shapes] = outputs, history
+        if len(self.kept) > self._plans_kept:
+            del self.kept[next(iter(self.kept))]
+
+    def note_loading(self) -> None:
+        """Note that the rewritten model is ready."""
+        self._is_loaded, self._idle_runs = True, 0
+
+    def note_unloading(self) -> None:
+        """Forget the rewritten model's times, so that it may get another trial."""
+        self._is_loaded, self._plans = False, 0
+        self._reluctance = min(self._reluctance * RELUCTANCE, MAX_RELUCTANCE)
+        for times in self._times_by_size.values():
+            times.rewritten.clear()
+
+    def _visit(self, shapes: Hashable) -> History:
+        """Count a run. Older runs count for ever less, and their shapes are at last forgotten."""
+        self._runs += 1
+        if self._runs % RUNS_TO_HALVE_VISITS == 0:
+            for each, history in list(self._histories.items()):
+                history.visits //= 2
+                if not history.visits and each not in self.kept:
+                    del self._histories[each]
+        history = self._histories[shapes]
+        history.visits += 1
+        return history
+
+    def _is_worth_loading(self) -> bool:
+        """Return whether new shapes are likely to save the time of a load, or hardly to feel it."""
+        planning = self._convolutions() * PLAN_SECONDS
+        measured = min(self._plan_times, default=None)
+        seconds, plans = planning if measured is None else measured, self._plans + 1
+        # Whatever else a run does may take twice as long once it is rewritten.
+        saving = min(seconds, planning) - max(seconds - planning, 0)
+        affordable = TRIAL_SHARE * (measured or 0) * max(plans, TRIAL_RUNS)
+        cost = self._load_seconds * self._reluctance
+        return planning > 0 and max(saving * plans * OUTLOOK, affordable) >= cost
+
+    def _beats_planning(self, size: int) -> bool:
+        """Return whether the rewritten model is the quicker for a new shape, or is yet to be timed.
+
+        It also returns False if the original has to be timed. That is put off where it can be, as
+        one such run may take as long as hundreds of the others.
+        """
+        times = self._times_by_size[size.bit_length()]
+        if len(times.rewritten) < SAMPLES or times.favour_rewritten():
+            return True
+        least = self._quickest_plan
+        if least is None and self._rewritten_seconds < SECONDS_ON_TRUST:
+            least = self._convolutions() * PLAN_SECONDS
+        return min(times.rewritten) * size < (least or 0)
+
+    def _deserves_a_plan(self, history: History) -> bool:
+        """Return whether some shapes keep returning, and much more than any they would push out."""
+        if history.visits < history.visits_for_a_plan:
+            return False
+        oldest = next(iter(self.kept.values())) if len(self.kept) == self._plans_kept else None
+        return oldest is None or history.visits > 2 * oldest.visits
+
+    def _gains_nothing_by_plans(self, history: History, seconds: float, outputs: Hashable) -> bool:
+        """Return whether the original is planning for inputs whose shapes it has seen before.
+
+        That happens if inner shapes depend on the values, as the length of speech does. Without a
+        time to compare with, the sign is a slow run whose outputs have changed their shapes.
+        """
+        if history.times.rewritten:
+            return history.times.favour_rewritten()
+        return outputs != history.outputs and seconds > self._convolutions() * PLAN_SECONDS / 4

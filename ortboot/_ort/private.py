@@ -143,6 +143,11 @@ def given_options(session: Session) -> SessionOptions | None:
     return session._sess_options_initial
 
 
+def copy_of_options(session: Native) -> SessionOptions:
+    """Return a new copy of the options that a session has, without any custom operators."""
+    return session.session_options
+
+
 def new_binding(session: Native) -> Binding:
     """Return a native IO binding. For many tensors, it is twice as quick as the Python class."""
     binding: Binding = _python_layer().C.SessionIOBinding(session)

@@ -11,14 +11,17 @@ Providers = Mapping[str, Mapping[str, str]]
 class SessionOptions(Protocol):
     """The class onnxruntime.SessionOptions."""
 
+    enable_mem_pattern: bool
     enable_profiling: bool
     graph_optimization_level: object
     intra_op_num_threads: int
     log_severity_level: int
     optimized_model_filepath: str
     profile_file_prefix: str
+    use_deterministic_compute: bool
     use_per_session_threads: bool
 
+    def add_initializer(self, name: str, value: object) -> None: ...
     def add_session_config_entry(self, key: str, value: str) -> None: ...
     def get_session_config_entry(self, key: str) -> str: ...
 
@@ -44,6 +47,8 @@ class Binding(Protocol):
 
 class Native(Protocol):
     """The native object of an onnxruntime.InferenceSession."""
+
+    session_options: SessionOptions
 
     def run(
         self, names: Sequence[str], feed: Mapping[str, Any], options: RunOptions | None
@@ -72,6 +77,7 @@ class Session(Protocol):
     def get_provider_options(self) -> dict[str, dict[str, str]]: ...
     def get_providers(self) -> Sequence[str]: ...
     def get_session_options(self) -> SessionOptions: ...
+    def run(self, *arguments: Any) -> Sequence[Any]: ...
 
 
 class Ort(Protocol):
@@ -82,6 +88,7 @@ class Ort(Protocol):
     GraphOptimizationLevel: Any
     InferenceSession: type[Session]
     IOBinding: Any
+    OrtValue: Any
     RunOptions: Callable[[], RunOptions]
     SessionOptions: Callable[[], SessionOptions]
 

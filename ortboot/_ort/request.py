@@ -25,7 +25,7 @@ from ortboot._ort.settings import NO_SETTINGS, Settings
 if TYPE_CHECKING:
     from ortboot._ort.private import Unfinished
     from ortboot._ort.protocols import Providers, SessionOptions
-    from ortboot._types import Fallback, Paths
+    from ortboot._types import Fallback, Paths, Shapes
 
 T = TypeVar("T")
 
@@ -67,6 +67,7 @@ class SessionRequest(NamedTuple):
     fallback: Fallback | None = None
     validate: object = True
     keep_memory: bool = False
+    shapes: Shapes = "auto"
     needs_tensorrt: bool = True
     unfinished: Unfinished | None = None
 
@@ -80,6 +81,11 @@ class SessionRequest(NamedTuple):
     def may_use_gpu(self) -> bool:
         """Whether the providers have CUDA, or are those of `sess_options`, which cannot be read."""
         return CUDA in self.providers or not self.providers
+
+    @property
+    def is_to_be_rewritten(self) -> bool:
+        """Whether the session is to have the rewritten model, and not the caller's."""
+        return self.shapes == "changing" and CUDA in self.providers
 
     def on_gpu(self, device_id: int) -> SessionRequest:
         """Return the request with the number that its device has turned out to stand for."""
@@ -197,6 +203,7 @@ def build(
     tensorrt: bool = False,
     search_paths: Paths = (),
     keep_memory: bool = False,
+    shapes: Shapes | None = None,
     defaults: Settings = NO_SETTINGS,
 ) -> SessionRequest:
     """Check the arguments that `create_session` takes, and fill them in from `defaults`.
@@ -205,6 +212,7 @@ def build(
     trying. CUDA's options are checked even then, so that a mistake shows on every machine.
     """
     settings.check_fallback(fallback)
+    settings.check_shapes(defaults.shapes if shapes is None else shapes)
     if validate not in (True, False, "isolated"):
         raise bad_option(f"validate must be True, False or 'isolated', not {validate!r}.")
     if sess_options is not None and not hasattr(sess_options, "graph_optimization_level"):
@@ -234,6 +242,7 @@ def build(
         fallback=fallback,
         validate=validate,
         keep_memory=bool(keep_memory) or defaults.keep_memory,
+        shapes=shapes or defaults.shapes or "auto",
     )
 
     may_lack_cuda = given.lacks_cuda and (device == CPU_DEVICE or fallback is not None)

@@ -6,17 +6,19 @@ import weakref
 from typing import TYPE_CHECKING, Callable, Mapping, NamedTuple, Sequence
 
 from ortboot._data.providers import CUDA
-from ortboot._errors import bad_option, log
+from ortboot._errors import Failure, Problem, bad_option, log
 from ortboot._gpu import query
 from ortboot._gpu.devices import CPU_DEVICE
 from ortboot._libraries.plan import LibraryRequest
+from ortboot._system import modules
 
 if TYPE_CHECKING:
     from ortboot._gpu.devices import DeviceChoice
     from ortboot._ort.protocols import Native
-    from ortboot._types import Fallback
+    from ortboot._types import Fallback, Shapes
 
 FALLBACKS = ("cpu", "auto")
+SHAPES = ("auto", "changing", "fixed")
 
 
 class Settings(NamedTuple):
@@ -32,6 +34,7 @@ class Settings(NamedTuple):
     fallback: Fallback | None = None
     search_paths: Sequence[str] = ()
     keep_memory: bool = False
+    shapes: Shapes | None = None
     validate: bool = True
     verbose: bool = False
 
@@ -61,6 +64,7 @@ class Settings(NamedTuple):
             fallback=self.fallback or outer.fallback,
             search_paths=(*self.search_paths, *outer.search_paths),
             keep_memory=self.keep_memory or outer.keep_memory,
+            shapes=self.shapes or outer.shapes,
             validate=self.validate and outer.validate,
             verbose=self.verbose or outer.verbose,
         )
@@ -83,6 +87,17 @@ def check_fallback(fallback: object) -> None:
     """Raise a Failure if the argument `fallback` has a wrong value."""
     if fallback not in (None, *FALLBACKS):
         raise bad_option(f"fallback must be None, 'cpu' or 'auto', not {fallback!r}.")
+
+
+def check_shapes(shapes: object) -> None:
+    """Raise a Failure if the argument `shapes` has a wrong value, or one that cannot be had."""
+    if shapes is not None and not (isinstance(shapes, str) and shapes in SHAPES):
+        raise bad_option(f"shapes must be 'auto', 'changing' or 'fixed', not {shapes!r}.")
+    if shapes == "changing" and not modules.locate("onnx"):
+        from ortboot._advice.commands import command_to_install
+
+        summary = "shapes='changing' needs the package onnx, which is not installed."
+        raise Failure(Problem("bad-option", summary, steps=(command_to_install("onnx"),)))
 
 
 def skips_gpu(fallback: Fallback | None) -> bool:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ortboot._libraries.plan import Resolution
     from ortboot._ort.protocols import Session
     from ortboot._ort.request import Items
-    from ortboot._types import Device, Fallback, Paths, ProviderOptions
+    from ortboot._types import Device, Fallback, Paths, ProviderOptions, Shapes
 
     Function = Callable[..., Any]
 
@@ -57,6 +57,7 @@ def patch(
     fallback: Fallback | None = None,
     search_paths: Paths = (),
     keep_memory: bool = False,
+    shapes: Shapes | None = None,
 ) -> None:
     """Give every InferenceSession in this process the checks of `create_session`.
 
@@ -76,6 +77,7 @@ def patch(
             cannot be used. "auto" does the same, but is silent on a machine with no NVIDIA GPU.
         search_paths: A folder, or several, to search before wheels, conda and the system.
         keep_memory: True keeps the memory of a large run until `release_memory` is called.
+        shapes: "auto", "changing" or "fixed", as for `create_session`.
 
     Raises:
         OrtbootError: An argument is wrong, or ONNX Runtime cannot be imported.
@@ -85,11 +87,13 @@ def patch(
     """
     with ExplainFailures():
         settings.check_fallback(fallback)
+        settings.check_shapes(shapes)
         chosen = parse_device_and_options(device_id, provider_options)._replace(
             override_cpu=override_cpu if callable(override_cpu) else bool(override_cpu),
             fallback=fallback,
             search_paths=absolute_folders(search_paths),
             keep_memory=bool(keep_memory),
+            shapes=shapes,
         )
     install(chosen.over(settings.of_run))
     workers.hand_on_settings()

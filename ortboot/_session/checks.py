@@ -69,10 +69,12 @@ def check_gpu(request: SessionRequest) -> None:
 def loading_model(request: SessionRequest) -> Iterator[None]:
     """Let a block create sessions, and turn ONNX Runtime's error into the problem behind it."""
     gate: ContextManager[None] = nullcontext()
-    if request.may_use_gpu:  # The trial of an .ort model may borrow options that threads share.
-        gate = (
-            ort_state.gate.exclusive() if is_ort_format(request.model) else ort_state.gate.shared()
+    if request.may_use_gpu:
+        # These two may change the options for a while, and threads may be sharing them.
+        borrows = is_ort_format(request.model) or (
+            request.is_to_be_rewritten and request.sess_options
         )
+        gate = ort_state.gate.exclusive() if borrows else ort_state.gate.shared()
     with gate:
         try:
             yield

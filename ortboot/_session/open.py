@@ -28,8 +28,9 @@ from ortboot._errors import (
 )
 from ortboot._gpu import devices, query
 from ortboot._libraries import load
-from ortboot._ort import construct, failures, placement, private, runtime, settings
+from ortboot._ort import construct, failures, placement, private, rewritten, runtime, settings
 from ortboot._ort.model import describe, is_ort_format
+from ortboot._ort.rewritten import CannotRewrite
 from ortboot._ort.settings import Settings
 from ortboot._session import checks, state
 
@@ -74,13 +75,13 @@ def open_on_gpu(request: SessionRequest) -> Session:
         isolated.validate(request)
 
     with checks.checked_gpu(request) as request:
-        for_ort = request.for_ort(runtime.release())
         try:
-            session, nodes = _load(for_ort)
-        except Failure as failure:
-            if not failures.is_out_of_memory(failure):
-                raise
-            session, nodes = _load_after_freeing(for_ort, failure)
+            session, nodes = _load_freeing_memory(request)
+        except CannotRewrite as reason:
+            failures.release_frames(reason)
+            request = request._replace(shapes="fixed")
+            session, nodes = _load_freeing_memory(request)
+            reason.report(describe(request.model))
     return _finish(session, request, nodes)
 
 
@@ -195,6 +196,9 @@ def _load(request: SessionRequest) -> tuple[Session, PlacedNodes]:
 
     kind = request.unfinished or class_like(runtime.imported().InferenceSession)
     with checks.loading_model(request):
+        if request.is_to_be_rewritten:
+            session = rewritten.load(request, kind)
+            return session, placement.recorded_nodes(session)
         if request.may_use_gpu and is_ort_format(request.model):
             from ortboot._ort import ort_format  # Few models are in that format.
 
@@ -204,11 +208,17 @@ def _load(request: SessionRequest) -> tuple[Session, PlacedNodes]:
     return session, placement.recorded_nodes(session) if request.may_use_gpu else []
 
 
-def _load_after_freeing(request: SessionRequest, lack: Failure) -> tuple[Session, PlacedNodes]:
-    """Try again with the caches on the GPU empty, and at last with the twins of graphs gone."""
-    from ortboot._inference import runner
+def _load_freeing_memory(request: SessionRequest) -> tuple[Session, PlacedNodes]:
+    """Load on the GPU. If that is full, try with its caches empty, and then with no twins left."""
+    request = request.for_ort(runtime.release())
+    try:
+        return _load(request)
+    except Failure as failure:
+        if not failures.is_out_of_memory(failure):
+            raise
+        from ortboot._inference import runner
 
-    runner.free_memory(request.gpu, lack)
+        runner.free_memory(request.gpu, failure)
     try:
         return _load(request)
     except Failure as failure:
@@ -229,6 +239,7 @@ def _finish(session: Session, request: SessionRequest, nodes: PlacedNodes) -> Se
         fallback=fallback,
         search_paths=request.libraries.search_paths,
         keep_memory=request.keep_memory,
+        shapes=request.shapes,
         validate=bool(request.validate),
     )
     if not construct.is_on_cuda(session):
@@ -256,7 +267,7 @@ def _open_graphs(session: Session, request: SessionRequest, nodes: PlacedNodes) 
             for_ort = request.for_ort(runtime.release())
             twin, _ = _load(for_ort.with_cuda_options({STREAM_OPTION: str(stream.handle)}))
             return graphs.Graphs(twin, stream, request, nodes)
-        except Failure as failure:
+        except (Failure, CannotRewrite) as failure:
             reason = "the second copy that one needs cannot be loaded (the log says why)"
             log(f"a second copy of the model has failed: {failure}")
     placement.warn_of_no_graph(describe(request.model), reason)

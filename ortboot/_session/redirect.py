@@ -64,6 +64,7 @@ def request_for(call: TheirCall, chosen: Settings) -> SessionRequest | None:
         validate=chosen.validate,
         search_paths=chosen.search_paths,
         keep_memory=chosen.keep_memory,
+        shapes=chosen.shapes,
     )
     providers = {
         name: {**unreadable.get(name, {}), **values} for name, values in request.providers.items()

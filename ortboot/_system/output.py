@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, Sequence
 
-from ortboot._errors import OrtbootError, Problem, printable
+from ortboot._errors import OrtbootError, Problem, Run, SetVariable, printable
 from ortboot._system.host import current_host
 from ortboot._system.shell import detect_shell, format_command
 from ortboot._version import __version__
@@ -18,11 +18,14 @@ def errors_with_commands(
     problems: Sequence[Problem], cause: BaseException | None = None
 ) -> tuple[OrtbootError, ...]:
     """Turn problems into exceptions, with the steps of each fix quoted for the user's shell."""
-    shell = detect_shell(current_host(loaded=()))
     return tuple(
-        problem.to_error([format_command(step, shell) for step in problem.steps], cause)
-        for problem in problems
+        problem.to_error([*map(for_this_shell, problem.steps)], cause) for problem in problems
     )
+
+
+def for_this_shell(step: Run | SetVariable) -> str:
+    """Return a step as it can be pasted into the user's shell."""
+    return format_command(step, detect_shell(current_host(loaded=())))
 
 
 def json_heading(ok: bool) -> dict[str, object]:

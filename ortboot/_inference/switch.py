@@ -1,0 +1,231 @@
+"""Running new shapes on the rewritten model, which is what `shapes="auto"` does.
+
+The caller's session keeps the original. The rewritten model is a twin: a second native session,
+which the caller cannot reach, and which is loaded only once `shapes.Router` asks for it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import threading
+import time
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
+
+from ortboot._data.providers import CONV_SEARCH_OPTION, CONVOLUTIONS, CPU, CUDA
+from ortboot._data.releases import FIRST_TO_KEEP_PLANS, FIRST_WITH_CUDNN_PLANS, PLANS_KEPT
+from ortboot._errors import log
+from ortboot._inference import memory
+from ortboot._inference.shapes import Route, Router
+from ortboot._ort import failures, private, rewritten, runtime, state
+from ortboot._ort.model import describe
+from ortboot._ort.rewritten import CannotRewrite, Source
+
+if TYPE_CHECKING:
+    from ortboot._inference.runner import Call
+    from ortboot._ort.placement import PlacedNodes
+    from ortboot._ort.protocols import Session
+    from ortboot._ort.request import SessionRequest
+
+    Answer = Callable[[Call], Sequence[Any]]
+
+# Importing onnx, a small session and its first run take about this long, and weights add to that.
+LOAD_SECONDS, LOAD_BYTES_PER_SECOND = 0.6, 200e6
+# A convolution takes a batch, channels and at least one more dimension.
+LEAST_RANK_OF_A_CONVOLUTION = 3
+# Timing a run takes a few microseconds. So after a quick one, some more with plans go untimed.
+QUICK_SECONDS, UNTIMED_RUNS = 0.002, 31
+# If new shapes have gone back and forth this often, each of the two models needs its memory.
+MAX_HANDOVERS = 8
+
+
+class Switch:
+    """Sends each run of a session to the original or to the rewritten model."""
+
+    def __init__(self, session: Session, request: SessionRequest, nodes: PlacedNodes) -> None:
+        self._source, self._gpu = Source.of(request), request.gpu
+        self._name = describe(request.model)
+        self._arena, self._keeps_memory = memory.Arena(session, self._gpu), request.keep_memory
+        self._is_exhaustive = request.providers[CUDA].get(CONV_SEARCH_OPTION) == "EXHAUSTIVE"
+        # Images and sounds are likely to reach a convolution, and the text beside them is not.
+        ranks = {each.name: len(each.shape) or math.inf for each in session.get_inputs()}
+        images = [name for name in ranks if ranks[name] >= LEAST_RANK_OF_A_CONVOLUTION]
+        has_images = any(ranks[name] < math.inf for name in images)
+        self._inputs = images if has_images else list(ranks)
+
+        recorded, model = _count(nodes), self._source.model
+        self._lock = threading.RLock()
+        self._router = Router(
+            PLANS_KEPT if runtime.release() >= FIRST_TO_KEEP_PLANS else 1,
+            LOAD_SECONDS + self._source.size / LOAD_BYTES_PER_SECOND,
+            functools.lru_cache()(lambda: recorded or rewritten.count_convolutions(model)),
+        )
+        self._untimed_runs = 0
+        self._last_for_new_shape, self._handovers = Route.PLANNED, 0
+
+        self._twin: Session | None = None
+        self._twin_lock = threading.RLock()
+        self._twin_arena: memory.Arena | None = None
+        self._size_limit = math.inf  # The twin has failed on inputs of this size.
+        self._has_given_up = self._has_reported = False
+
+    def may_be_skipped(self, arrays: Mapping[str, Any]) -> bool:
+        """Return whether a whole feed of NumPy's arrays may go straight to the original."""
+        if self._untimed_runs <= 0:
+            return self._has_given_up
+        self._untimed_runs -= 1
+        return tuple([arrays[name].shape for name in self._inputs]) in self._router.kept
+
+    def run(self, call: Call, on_original: Answer, on_twin: Answer) -> Sequence[Any]:
+        """Answer a call on the model that is likely to be quicker, or else on the original."""
+        if self._has_given_up:
+            return on_original(call)
+        shapes = tuple([_shape_of(call.feed.get(name)) for name in self._inputs])
+        size = sum(map(math.prod, shapes))
+        with self._lock:
+            route = self._router.choose(shapes, size)
+
+        twin = self._load(call) if route is Route.REWRITTEN and size < self._size_limit else None
+        failure = None
+        if twin:
+            self._hand_over(route, call)
+            call_of_twin = call._replace(native=private.native(twin), inherited=twin.run)
+            try:
+                return self._timed(route, shapes, size, on_twin, call_of_twin)
+            except Exception as error:
+                if failures.is_capture_conflict(error) or not failures.is_from_ort(error):
+                    raise
+                log(f"the rewritten model has failed: {error}")
+                failure = "does not fit in memory" if failures.is_out_of_memory(error) else "fails"
+
+        route = Route.PLANNED if route is Route.REWRITTEN else route
+        if route is not Route.KEPT:
+            self._hand_over(Route.PLANNED, call)
+        with (
+            state.gate.shared()
+            if self._is_exhaustive and route is not Route.KEPT
+            else nullcontext()
+        ):
+            outputs = self._timed(route, shapes, size, on_original, call)
+        if failure:  # The original has shown that the call was not to blame.
+            self._size_limit = min(size, self._size_limit)
+            self._report_once(CannotRewrite(f"the rewritten model {failure} (see the log)"))
+        if self._router.is_idle and self._may_free_memory():
+            self._unload()
+        return outputs
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether there is a twin."""
+        return self._twin is not None
+
+    def release_memory(self) -> None:
+        """Give back what the twin is not using."""
+        twin, arena = self._twin, self._twin_arena
+        if twin and arena:
+            arena.shrink(private.native(twin))
+
+    def drop_twin(self) -> None:
+        """End the twin for good, as the GPU has no room for it."""
+        if self._twin:
+            self._has_given_up = True
+            self._unload()
+            self._report_once(CannotRewrite("the rewritten model does not fit in memory"))
+
+    def _unload(self) -> None:
+        with self._twin_lock, self._alone_if_exhaustive(), state.capture_lock:
+            if self._twin:
+                log(f"{self._name} has dropped its rewritten model.")
+                self._twin, self._size_limit = None, math.inf
+        with self._lock:
+            self._router.note_unloading()
+
+    def _timed(
+        self, route: Route, shapes: object, size: int, answer: Answer, call: Call
+    ) -> Sequence[Any]:
+        start = time.perf_counter()
+        outputs = answer(call)
+        seconds = time.perf_counter() - start
+        with self._lock:
+            self._router.note(route, shapes, size, seconds, tuple(map(_shape_of, outputs)))
+        if route is Route.KEPT and seconds < QUICK_SECONDS and not self._twin:
+            self._untimed_runs = UNTIMED_RUNS
+        return outputs
+
+    def _load(self, call: Call) -> Session | None:
+        """Return the twin, if there can be one. Waiting for a load takes less than planning."""
+        if twin := self._twin:
+            return twin
+        with self._twin_lock:
+            if self._twin or self._has_given_up or sys.is_finalizing():
+                return self._twin
+            try:
+                with self._alone_if_exhaustive():
+                    twin = rewritten.load_twin(self._source, call.native, rewrite=True)
+            except CannotRewrite as reason:
+                self._has_given_up = True
+                self._report_once(reason)
+                return None
+            self._twin_arena, self._twin = memory.Arena(twin, self._gpu), twin
+            self._router.note_loading()
+            log(f"{self._name} now has a rewritten model for new shapes.")
+            return twin
+
+    def _hand_over(self, route: Route, call: Call) -> None:
+        """Have the model that took the last new shape make room, if the other takes this one."""
+        if route is self._last_for_new_shape or self._handovers >= MAX_HANDOVERS:
+            return
+        self._last_for_new_shape = route
+        self._handovers += 1
+        if not self._may_free_memory():
+            return
+        if route is Route.REWRITTEN:
+            self._arena.shrink(call.native)
+        else:
+            self.release_memory()
+
+    def _may_free_memory(self) -> bool:
+        if self._keeps_memory or not self._arena.can_shrink:
+            return False
+        return memory.idle_probe(self._gpu).is_idle()
+
+    def _alone_if_exhaustive(self) -> ContextManager[None]:
+        """Keep out exhaustive searches, which may crash if a session begins or ends meanwhile."""
+        return state.gate.exclusive() if self._is_exhaustive else nullcontext()
+
+    def _report_once(self, reason: CannotRewrite) -> None:
+        if not self._has_reported:
+            self._has_reported = True
+            reason.report(self._name)
+
+
+def may_switch(session: Session, request: SessionRequest, nodes: PlacedNodes) -> bool:
+    """Return whether a session could gain by a twin, and its options would not show that."""
+    options, unfinished = session.get_session_options(), request.unfinished
+    return (
+        request.shapes == "auto"
+        and runtime.release() >= FIRST_WITH_CUDNN_PLANS
+        and CUDA in request.providers
+        and session.get_providers() == [CUDA, CPU]
+        and (not nodes or _count(nodes) > 0)
+        and memory.has_free_sizes(session)
+        and not memory.has_graph_of_orts(session)
+        and not options.use_deterministic_compute
+        and not options.enable_profiling
+        and not options.optimized_model_filepath
+        and not (unfinished and any([*unfinished.more, *unfinished.keywords.values()]))
+    )
+
+
+def _count(nodes: PlacedNodes) -> int:
+    return sum(node.provider == CUDA and node.operator in CONVOLUTIONS for node in nodes)
+
+
+def _shape_of(value: object) -> tuple[int, ...]:
+    """Return the shape of any library's array or of an OrtValue. Anything else has none."""
+    shape = getattr(value, "shape", ())
+    if callable(shape):
+        shape = shape() if value.is_tensor() else ()  # type: ignore[attr-defined]
+    return tuple(shape)

@@ -1,0 +1,120 @@
+"""Writing ONNX nodes, in the spelling of any opset from 7."""
+
+from __future__ import annotations
+
+from typing import Any, Hashable, Sequence, Union
+
+import numpy
+from onnx import NodeProto, helper, numpy_helper
+
+# An operand is the name of a value, or else the integers of a constant.
+Operand = Union[str, int, Sequence[int], numpy.ndarray]
+
+END = 2**62  # A slice that stops here runs to the end of its axis.
+FIRST_WITH_SLICE_INPUTS, FIRST_WITH_PAD_INPUTS, FIRST_WITH_AXES_INPUT = 10, 11, 13
+
+
+class Builder:
+    """Collects the nodes of one graph. A node that is asked for twice is written once."""
+
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self._prefix = ""
+        self._nodes: list[NodeProto] = []
+        self._outputs: dict[Hashable, str] = {}
+
+    def begin(self, output: str) -> None:
+        """Start on the nodes that are to compute a value, after which they are named."""
+        self._prefix, self._nodes = output, []
+
+    def finish(self, result: str, name: str) -> list[NodeProto]:
+        """Return the nodes since `begin`. The last gets that name, and computes the value."""
+        if not self._nodes or self._nodes[-1].output[0] != result:  # An earlier node computes it.
+            self._write(object(), "Identity", [result], {})
+        self._nodes[-1].name, self._nodes[-1].output[0] = name, self._prefix
+        self._outputs.popitem()
+        return self._nodes
+
+    def add(self, operator: str, *operands: Operand, **attributes: Any) -> str:
+        """Add a node, and return the name of its output."""
+        inputs = [each if isinstance(each, str) else self._constant(each) for each in operands]
+        key = operator, *inputs, repr(attributes)
+        return self._outputs.get(key) or self._write(key, operator, inputs, attributes)
+
+    def concat(self, parts: Sequence[Operand], axis: int) -> str:
+        """Join any number of tensors."""
+        first = parts[0]
+        is_alone = len(parts) == 1 and isinstance(first, str)
+        return str(first) if is_alone else self.add("Concat", *parts, axis=axis)
+
+    def sum(self, total: str | None, term: str) -> str:
+        """Add a term to a total. One Sum of all the terms would keep them all in memory."""
+        return self.add("Add", total, term) if total else term
+
+    def slice(
+        self,
+        x: str,
+        first_axis: int,
+        starts: Sequence[int],
+        ends: Sequence[int],
+        steps: Sequence[int] = (),
+    ) -> str:
+        """Slice consecutive axes. An end of 0 cuts nothing off, and a negative one counts back."""
+        axes = list(range(first_axis, first_axis + len(starts)))
+        ends, has_steps = [end or END for end in ends], any(step != 1 for step in steps)
+        if not has_steps and not any(starts) and min(ends) == END:
+            return x
+        if self.opset == FIRST_WITH_SLICE_INPUTS and first_axis > 0:
+            # This Slice is inferred to keep the length of a named axis, and ONNX Runtime would then
+            # give it a buffer of the wrong size. A Reshape hides the names.
+            x = self.add("Reshape", x, self.add("Shape", x))
+        if self.opset >= FIRST_WITH_SLICE_INPUTS:
+            return self.add("Slice", x, starts, ends, axes, steps or [1] * len(axes))
+        x = self.add("Slice", x, starts=starts, ends=ends, axes=axes)
+        # The old Slice has no steps, but the mean of a window of one is that very element.
+        windows = {"kernel_shape": [1] * len(axes), "strides": steps}
+        return self.add("AveragePool", x, **windows) if has_steps else x
+
+    def pad(self, x: str, before: Sequence[int], after: Sequence[int]) -> str:
+        """Put so many zeros before and after each axis."""
+        pads = [*before, *after]
+        if not any(pads):
+            return x
+        if self.opset >= FIRST_WITH_PAD_INPUTS:
+            return self.add("Pad", x, pads)
+        return self.add("Pad", x, pads=pads)
+
+    def spatial_shape(self, x: str) -> str:
+        """Return the sizes of a tensor's axes after the first two."""
+        return self.slice(self.add("Shape", x), 0, [2], [END])
+
+    def batch(self, x: str) -> str:
+        """Return the size of a tensor's first axis, in a list of one."""
+        return self.slice(self.add("Shape", x), 0, [0], [1])
+
+    def as_matrices(self, x: str, *sizes: int) -> str:
+        """Reshape a tensor to [batch, *sizes, positions], with its spatial axes in the last.
+
+        The batch is the size that Reshape works out, as it can find no other if the batch is empty.
+        """
+        rows, axes = self.add("Flatten", x, axis=2), list(range(1, len(sizes) + 1))
+        if self.opset >= FIRST_WITH_AXES_INPUT:
+            rows = self.add("Unsqueeze", rows, axes)
+        else:
+            rows = self.add("Unsqueeze", rows, axes=axes)
+        return self.add("Reshape", rows, [-1, *sizes, 0])
+
+    def _constant(self, value: Operand) -> str:
+        # Before version 4 of the format, an initializer would have to be an input of the model too.
+        array = value if isinstance(value, numpy.ndarray) else numpy.array(value, numpy.int64)
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._outputs:
+            self._write(key, "Constant", [], {"value": numpy_helper.from_array(array)})
+        return self._outputs[key]
+
+    def _write(
+        self, key: Hashable, operator: str, inputs: Sequence[str], attributes: dict[str, Any]
+    ) -> str:
+        name = self._outputs[key] = f"{self._prefix}/ortboot/{operator}_{len(self._nodes)}"
+        self._nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return name

@@ -1,0 +1,102 @@
+"""Replacing all the convolutions of a model."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping, NamedTuple
+
+from onnx import GraphProto, ModelProto, NodeProto
+
+from ortboot._rewrite import convolution, forms, graphs, sizes
+from ortboot._rewrite.builder import Builder
+from ortboot._rewrite.convolution import Convolution, MustStay, Weights
+from ortboot._rewrite.graphs import ONNX_DOMAINS
+
+OPERATORS = ("Conv", "ConvTranspose")
+
+
+class Rewritten(NamedTuple):
+    """A model with so many convolutions replaced, and a sentence on each one that has stayed."""
+
+    model: ModelProto
+    replaced: int
+    remarks: list[str]
+
+
+class Found(NamedTuple):
+    """A convolution's node, its graph and its place there, and the type of its weights."""
+
+    node: NodeProto
+    graph: GraphProto
+    position: int
+    weights: Weights | None
+
+
+def rewrite(original: ModelProto) -> Rewritten:
+    """Return a model that gives the same results without Conv and ConvTranspose.
+
+    Only those nodes change. The original is left as it is.
+    """
+    model = ModelProto()
+    model.CopyFrom(original)
+    opset = opset_of(model)
+    found = list(_find(model.graph, model.graph, {}))
+    if any(each.weights is None or not each.weights.shape for each in found):
+        found = list(_find(model.graph, graphs.with_inferred_types(model), {}))
+
+    chosen: list[tuple[Found, Convolution]] = []
+    in_functions = [node for each in model.functions for node in each.node if _is_convolution(node)]
+    remarks = [_remark(node, "it is in a function") for node in in_functions]
+    for each in found:
+        try:
+            chosen.append((each, convolution.read(each.node, each.weights, opset)))
+        except MustStay as reason:
+            remarks.append(_remark(each.node, str(reason)))
+
+    areas = sizes.areas_of(model.graph)
+    parts = sizes.parts_for((conv, areas.get(each.node.input[0], 0)) for each, conv in chosen)
+    builders = {id(each.graph): Builder(opset) for each in found}
+    replacements = [
+        (each, _nodes_for(builders[id(each.graph)], each.node, conv, count))
+        for (each, conv), count in zip(chosen, parts)
+    ]
+    for each, nodes in reversed(replacements):  # The earlier positions then still hold.
+        each.graph.node[each.position].CopyFrom(nodes.pop())
+        for node in reversed(nodes):
+            each.graph.node.insert(each.position, node)
+    return Rewritten(model, len(chosen), remarks)
+
+
+def opset_of(model: ModelProto) -> int:
+    """Return the version of ONNX's own operators that a model uses."""
+    versions = [each.version for each in model.opset_import if each.domain in ONNX_DOMAINS]
+    return int(max(versions, default=0))
+
+
+def _find(graph: GraphProto, typed: GraphProto, outer: Mapping[str, Weights]) -> Iterator[Found]:
+    """Yield the convolutions of a graph and its subgraphs. `typed` is that graph or its copy."""
+    types = {**outer, **graphs.types_of(typed)}
+    for position, (node, typed_node) in enumerate(zip(graph.node, typed.node)):
+        if _is_convolution(node):
+            yield Found(node, graph, position, types.get(node.input[1]))
+        for inner, typed_inner in zip(graphs.subgraphs(node), graphs.subgraphs(typed_node)):
+            yield from _find(inner, typed_inner, types)
+
+
+def _is_convolution(node: NodeProto) -> bool:
+    return node.op_type in OPERATORS and node.domain in ONNX_DOMAINS and len(node.input) > 1
+
+
+def _remark(node: NodeProto, reason: str) -> str:
+    return f"The {node.op_type} {node.name or node.output[0]!r} is not rewritten, as {reason}."
+
+
+def _nodes_for(builder: Builder, node: NodeProto, conv: Convolution, parts: int) -> list[NodeProto]:
+    x, weights, *bias = node.input
+    builder.begin(node.output[0])
+    if conv.is_transposed:
+        result = forms.convolve_transposed(builder, conv, x, weights)
+    else:
+        result = forms.convolve(builder, conv, x, weights, parts)
+    if any(bias):  # An empty name stands for no input.
+        result = forms.add_bias(builder, conv, result, bias[0])
+    return builder.finish(result, node.name)
