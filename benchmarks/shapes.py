@@ -51,7 +51,9 @@ def path_of(name, arguments):
     if name in RAPIDOCR_FILES:
         [folder] = importlib.util.find_spec("rapidocr").submodule_search_locations
         return str(next(Path(folder).rglob(RAPIDOCR_FILES[name])))
-    return arguments.piper if name == "piper" else workloads.export(f"{name}-sizes", arguments.folder)
+    return (
+        arguments.piper if name == "piper" else workloads.export(f"{name}-sizes", arguments.folder)
+    )
 
 
 def new_shapes(name, count):
@@ -76,7 +78,9 @@ def new(arguments):
         ours, whole = (median(each["times"][0][NEW_SHAPES // 2 :]) for each in (auto, changing))
         times = [f"{each:.1f}" for each in (ours, whole, median(fixed["times"][0][1:]), plain, cpu)]
         memory = [auto["peak"] / fixed["peak"], changing["peak"] / fixed["peak"]]
-        rows.append([name, *times, *(f"{each:.2f}" for each in (ours / plain, ours / cpu, *memory))])
+        rows.append(
+            [name, *times, *(f"{each:.2f}" for each in (ours / plain, ours / cpu, *memory))]
+        )
     header = ["Model", "auto", "changing", "fixed", "Plain", "CPU", "auto / plain", "auto / CPU"]
     title = "A new shape in ms, and the GPU's peak memory over that of fixed"
     table(title, [*header, "Memory, auto", "Memory, changing"], rows)
@@ -115,7 +119,9 @@ def costs(arguments):
 
     batches = [(batch, 3, 224, 224) for batch in range(1, 9)]
     times = {
-        "One shape, ResNet-50's first result": in_fresh_processes(resnet, one, 2 * arguments.rounds),
+        "One shape, ResNet-50's first result": in_fresh_processes(
+            resnet, one, 2 * arguments.rounds
+        ),
         "One shape, ResNet-50 once warm": once_settled(resnet, one, 400),
         "One shape, two small convolutions": once_settled(upscaler, [(1, 3, 32, 32)], 4000),
         "Batches of 1 to 8 in turn, ResNet-50": once_settled(resnet, batches, arguments.turns),

@@ -141,8 +141,6 @@ def orders(models, rounds):
     table("First result, by the order of imports", header, list(zip(ORDERS, *columns)))
 
 
-
-
 def first_result(models, rounds, evicted):
     rows = []
     for name, model in models.items():

@@ -101,8 +101,8 @@ class FallbackWarning(RuntimeWarning):
 class SlowModelWarning(RuntimeWarning):
     """The session is on the GPU, but slower than it could be.
 
-    Heavy nodes run on the CPU, or it cannot use the CUDA graph that was asked for, or it keeps
-    planning its convolutions.
+    Heavy nodes run on the CPU, or it cannot use the CUDA graph that was asked for, or it has
+    convolutions that are planned for each new shape and cannot be rewritten.
     """
 
     __module__ = "ortboot"

@@ -6,6 +6,7 @@ import dataclasses
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple, Sequence
 
+from ortboot._advice.commands import command_to_install
 from ortboot._data.providers import DYNAMIC_QUANTISATION_OPERATORS
 from ortboot._data.releases import FIRST_TO_KEEP_PLANS, FIRST_WITH_CUDNN_PLANS, PLANS_KEPT
 from ortboot._doctor import placement
@@ -15,6 +16,7 @@ from ortboot._errors import log
 from ortboot._ort import ort_format, runtime
 from ortboot._ort.model import is_ort_format
 from ortboot._system.host import version_numbers
+from ortboot._system.output import for_this_shell
 
 if TYPE_CHECKING:
     from ortboot._doctor.graph import Graph, TypedNode
@@ -244,16 +246,21 @@ def _notes_on_shapes(
     subject = "The model's convolutions" if is_affected else "If the model has convolutions, they"
     if release >= FIRST_TO_KEEP_PLANS:
         behaviour = f"plans each one for every new shape, and keeps only {PLANS_KEPT} shapes"
-        remedy = f"Pad the inputs to at most {PLANS_KEPT} shapes"
     elif release >= FIRST_WITH_CUDNN_PLANS:
         behaviour = "plans each one again whenever the shape differs from the last"
-        newer = "{}.{}".format(*FIRST_TO_KEEP_PLANS)
-        remedy = f"Pad the inputs to one shape, or with {newer} to {PLANS_KEPT}"
     else:
         behaviour = "chooses each one's algorithm at every new shape, and keeps them all"
-        remedy = "Pad the inputs to a few shapes"
+
+    remedy = "With shapes='changing', ortboot rewrites them so that they need none of that."
+    if release >= FIRST_WITH_CUDNN_PLANS:
+        remedy = (
+            "ortboot rewrites them to need no plans once the shapes change, or with "
+            "shapes='changing' from the start."
+        )
+    if not _has_onnx():
+        remedy += f" That needs onnx (`{for_this_shell(command_to_install('onnx'))}`)."
     return (
         f"{subject} have free dimensions, from {' and '.join(free_inputs)}.",
         f"This ONNX Runtime {behaviour}, which can be far slower than the CPU.",
-        f"{remedy}. `ortboot tune` measures it.",
+        f"{remedy} `ortboot tune` measures it.",
     )

@@ -145,7 +145,12 @@ class Runner:
 
 
 class GpuRunner(Runner):
-    """Runs a session on CUDA, and looks after its memory."""
+    """Runs a session on CUDA, and looks after its memory.
+
+    Attributes:
+        switch: What sends new shapes to a rewritten twin, if the session may have one.
+        original: Where the model comes from, if the session itself has the rewritten one.
+    """
 
     gpu: int
 
@@ -172,7 +177,7 @@ class GpuRunner(Runner):
         self.switch = (
             Switch(session, request, nodes) if may_switch(session, request, nodes) else None
         )
-        self._original = Source.of(request) if request.is_to_be_rewritten else None
+        self.original = Source.of(request) if request.is_to_be_rewritten else None
         self._has_needed_original = False
 
     def run(
@@ -278,10 +283,10 @@ class GpuRunner(Runner):
 
         That is loaded for this one call. Return None if it fares no better.
         """
-        if not self._original or not private.is_orts_own(call.inherited):
+        if not self.original or not private.is_orts_own(call.inherited):
             return None
         try:
-            twin = rewritten.load_twin(self._original, call.native, rewrite=False)
+            twin = rewritten.load_twin(self.original, call.native, rewrite=False)
             names = call.names or private.output_names(call.inherited)
             call = call._replace(native=private.native(twin), inherited=twin.run, names=names)
             has_tensors = any(map(is_tensor, call.feed.values()))

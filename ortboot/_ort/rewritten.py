@@ -8,7 +8,7 @@ import re
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Iterator, NamedTuple
 
 from ortboot._data.releases import FIRST_WITH_DATA_FOLDER, NEWEST_OPSETS_TO_REWRITE
 from ortboot._errors import log
@@ -94,9 +94,7 @@ def load(request: SessionRequest, kind: type[Session] | Unfinished | None) -> Se
     if not is_ort_format(request.model) and not count_convolutions(request.model):
         raise LeftAlone("it has no convolution")
     with _as_refusal(but_memory=True):
-        model, facts = _read(request.model)
-        content = _rewrite(model)
-        del model
+        content, facts = _rewrite(request.model)
         options = request.sess_options or runtime.imported().SessionOptions()
         placement.enable_record(options)
         with ExitStack() as restore:
@@ -114,7 +112,7 @@ def load(request: SessionRequest, kind: type[Session] | Unfinished | None) -> Se
 def load_twin(source: Source, first: Native, *, rewrite: bool) -> Session:
     """Load the model of a native session again, so that the two give the same results."""
     with _as_refusal(but_memory=False):
-        model, facts = _read(source.model)
+        content, facts = _rewrite(source.model) if rewrite else _read(source.model)
         if facts.state:
             raise LeftAlone(facts.state)
         if _has_changed(source, facts):
@@ -126,8 +124,6 @@ def load_twin(source: Source, first: Native, *, rewrite: bool) -> Session:
             raise CannotRewrite(
                 "its sess_options may have replaced its external data (pass shapes='changing')"
             )
-        content = _rewrite(model) if rewrite else model.SerializeToString()
-        del model
         options = private.copy_of_options(first)
         options.enable_mem_pattern = False
         _point_at_data(options, source.model, facts)
@@ -154,8 +150,8 @@ def _as_refusal(*, but_memory: bool) -> Iterator[None]:
         raise CannotRewrite(f"the rewritten model {reason} (see the log)") from None
 
 
-def _read(model: str | bytes) -> tuple[Any, Facts]:
-    """Parse a model, without its external data."""
+def _rewrite(model: str | bytes) -> tuple[bytes, Facts]:
+    """Return the rewritten model, without any external data, and its facts."""
     if is_ort_format(model):
         raise CannotRewrite("it is in ORT format (use the .onnx file)")
     if not modules.locate("onnx"):
@@ -163,29 +159,33 @@ def _read(model: str | bytes) -> tuple[Any, Facts]:
         from ortboot._system.output import for_this_shell
 
         raise CannotRewrite(f"onnx is missing (`{for_this_shell(command_to_install('onnx'))}`)")
+    from ortboot._rewrite.model import rewrite
+
+    content, replaced, remarks, facts = rewrite(_content_of(model))
+    if facts.opset > (newest := newest_opset(runtime.release())):
+        raise CannotRewrite(
+            f"its opset is {facts.opset}, and this ONNX Runtime has the kernels for a rewrite only "
+            f"up to {newest} (upgrade it, or export the model again)"
+        )
+    for remark in remarks:
+        log(remark)
+    if not replaced:
+        raise CannotRewrite("none of them can be rewritten (see the log)")
+    return content, facts
+
+
+def _read(model: str | bytes) -> tuple[bytes, Facts]:
+    """Return a model as it is, and its facts."""
     import onnx
 
     from ortboot._rewrite.graphs import facts_of
 
-    parsed = onnx.load_from_string(model if isinstance(model, bytes) else Path(model).read_bytes())
-    return parsed, facts_of(parsed)
+    content = _content_of(model)
+    return content, facts_of(onnx.load_from_string(content))
 
 
-def _rewrite(model: Any) -> bytes:
-    from ortboot._rewrite.model import opset_of, rewrite
-
-    opset, newest = opset_of(model), newest_opset(runtime.release())
-    if opset > newest:
-        raise CannotRewrite(
-            f"its opset is {opset}, and this ONNX Runtime has the kernels for that only up to "
-            f"{newest} (upgrade it, or export the model again)"
-        )
-    result = rewrite(model)
-    for remark in result.remarks:
-        log(remark)
-    if not result.replaced:
-        raise CannotRewrite("none of its convolutions can be rewritten (see the log)")
-    return bytes(result.model.SerializeToString())
+def _content_of(model: str | bytes) -> bytes:
+    return model if isinstance(model, bytes) else Path(model).read_bytes()
 
 
 def _point_at_data(options: SessionOptions, model: str | bytes, facts: Facts) -> bool:

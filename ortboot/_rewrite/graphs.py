@@ -19,14 +19,16 @@ MAX_ELEMENTS_READ = 64
 
 
 class Facts(NamedTuple):
-    """What decides whether a model can be loaded a second time.
+    """What decides whether a model can be loaded in another form, or a second time.
 
     Attributes:
+        opset: The version of ONNX's own operators that it uses.
         state: Why a second session would not carry on where the first one is, or "".
         initializers: The names of the initializers, which a session's options may replace.
         data_files: The files of its external data, as the model names them.
     """
 
+    opset: int
     state: str
     initializers: set[str]
     data_files: set[str]
@@ -56,7 +58,8 @@ def facts_of(model: ModelProto) -> Facts:
                 tensors.append(attribute.t)
     entries = [entry for tensor in tensors for entry in tensor.external_data]
     files = {entry.value for entry in entries if entry.key == "location"}
-    return Facts(state, {tensor.name for tensor in initializers}, files)
+    opsets = [each.version for each in model.opset_import if each.domain in ONNX_DOMAINS]
+    return Facts(max(opsets, default=0), state, {tensor.name for tensor in initializers}, files)
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

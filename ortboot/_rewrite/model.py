@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from typing import Iterator, Mapping, NamedTuple
 
 from onnx import GraphProto, ModelProto, NodeProto
@@ -9,7 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 from ortboot._rewrite import convolution, forms, graphs, sizes
 from ortboot._rewrite.builder import Builder
 from ortboot._rewrite.convolution import Convolution, MustStay, Weights
-from ortboot._rewrite.graphs import ONNX_DOMAINS
+from ortboot._rewrite.graphs import ONNX_DOMAINS, Facts
 
 OPERATORS = ("Conv", "ConvTranspose")
 
@@ -17,9 +18,10 @@ OPERATORS = ("Conv", "ConvTranspose")
 class Rewritten(NamedTuple):
     """A model with so many convolutions replaced, and a sentence on each one that has stayed."""
 
-    model: ModelProto
+    content: bytes
     replaced: int
     remarks: list[str]
+    facts: Facts
 
 
 class Found(NamedTuple):
@@ -31,14 +33,14 @@ class Found(NamedTuple):
     weights: Weights | None
 
 
-def rewrite(original: ModelProto) -> Rewritten:
+def rewrite(content: bytes) -> Rewritten:
     """Return a model that gives the same results without Conv and ConvTranspose.
 
-    Only those nodes change. The original is left as it is.
+    Only those nodes change. Both models are serialised, which saves a copy of the weights.
     """
-    model = ModelProto()
-    model.CopyFrom(original)
-    opset = opset_of(model)
+    model = ModelProto.FromString(content)
+    facts = graphs.facts_of(model)
+    opset = facts.opset
     found = list(_find(model.graph, model.graph, {}))
     if any(each.weights is None or not each.weights.shape for each in found):
         found = list(_find(model.graph, graphs.with_inferred_types(model), {}))
@@ -63,13 +65,7 @@ def rewrite(original: ModelProto) -> Rewritten:
         each.graph.node[each.position].CopyFrom(nodes.pop())
         for node in reversed(nodes):
             each.graph.node.insert(each.position, node)
-    return Rewritten(model, len(chosen), remarks)
-
-
-def opset_of(model: ModelProto) -> int:
-    """Return the version of ONNX's own operators that a model uses."""
-    versions = [each.version for each in model.opset_import if each.domain in ONNX_DOMAINS]
-    return int(max(versions, default=0))
+    return Rewritten(_serialise(model), len(chosen), remarks, facts)
 
 
 def _find(graph: GraphProto, typed: GraphProto, outer: Mapping[str, Weights]) -> Iterator[Found]:
@@ -80,6 +76,22 @@ def _find(graph: GraphProto, typed: GraphProto, outer: Mapping[str, Weights]) ->
             yield Found(node, graph, position, types.get(node.input[1]))
         for inner, typed_inner in zip(graphs.subgraphs(node), graphs.subgraphs(typed_node)):
             yield from _find(inner, typed_inner, types)
+
+
+def _serialise(model: ModelProto) -> bytes:
+    """Serialise a model, which loses its initializers by that.
+
+    Protobuf takes several times as long for one large message as for many small ones. So each
+    initializer goes into a model of its own, and a parser merges models that follow one another.
+    """
+    content = io.BytesIO()
+    for tensor in model.graph.initializer:
+        part = ModelProto()
+        part.graph.initializer.add().CopyFrom(tensor)
+        content.write(part.SerializeToString())
+    del model.graph.initializer[:]
+    content.write(model.SerializeToString())
+    return content.getvalue()
 
 
 def _is_convolution(node: NodeProto) -> bool:

@@ -11,6 +11,7 @@ from ortboot._doctor.placement import has_gpu_convolutions
 from ortboot._doctor.report import Placement
 from ortboot._errors import OrtbootError
 from ortboot._ort import options
+from ortboot._types import Shapes
 
 # This names the time by which the candidates are compared.
 Measure = Literal["steady", "new_shape"]
@@ -23,10 +24,16 @@ MIN_GAIN = 0.05
 
 
 class Candidate(NamedTuple):
-    """A way to run the model. `options` are the provider options, or None for the CPU."""
+    """A way to run the model.
+
+    Attributes:
+        options: The provider options, or None for the CPU.
+        shapes: This is never "auto", whose times would be a mixture of the other two.
+    """
 
     name: str
     options: Mapping[str, object] | None
+    shapes: Shapes = "fixed"
 
     @property
     def uses_cuda_graph(self) -> bool:
@@ -43,6 +50,7 @@ class Candidate(NamedTuple):
 
 ON_CPU = Candidate("CPU", None)
 PLAIN_GPU = Candidate("GPU", {})
+REWRITTEN = Candidate("GPU, rewritten", {}, "changing")
 WITH_EXHAUSTIVE_SEARCH = Candidate("GPU, exhaustive search", {CONV_SEARCH_OPTION: "EXHAUSTIVE"})
 # Despite its name, this value takes cuDNN's fallback kernels.
 WITHOUT_SEARCH = Candidate("GPU, no search", {CONV_SEARCH_OPTION: "DEFAULT"})
@@ -58,14 +66,16 @@ class Timing(NamedTuple):
     Attributes:
         first_run: The time of the first run.
         new_shape: The median time of a first run with another shape, if the model takes one.
-        steady: The median time of a run once the session is warm.
-        distance: How far the outputs are from the CPU's, as `trials.distance` measures it.
+        steady: The median time of a run once the session is warm. From several threads, that is the
+            time that passes for each run.
+        distance: How far the outputs are from the CPU's, as `trials.distance` measures it, or None
+            if none of them can be compared.
     """
 
     first_run: float
     new_shape: float | None
     steady: float
-    distance: float
+    distance: float | None
 
 
 class Spread(NamedTuple):
@@ -85,8 +95,9 @@ class Result(NamedTuple):
 
     @property
     def distance(self) -> float | None:
-        """The greatest distance from the CPU's outputs, or None if there is no timing."""
-        return max((timing.distance for timing in self.timings), default=None)
+        """The greatest distance from the CPU's outputs, or None if none was measured."""
+        distances = [timing.distance for timing in self.timings if timing.distance is not None]
+        return max(distances, default=None)
 
     @property
     def has_wrong_outputs(self) -> bool:
@@ -112,7 +123,9 @@ class Result(NamedTuple):
         return ours.most < theirs.least and ours.median < theirs.median * (1 - MIN_GAIN)
 
 
-def candidates_for(placement: Placement, release: tuple[int, ...]) -> list[Candidate]:
+def candidates_for(
+    placement: Placement, release: tuple[int, ...], may_rewrite: bool
+) -> list[Candidate]:
     """Return the candidates that are worth timing, with the CPU first and the simpler ones next."""
     may_have_convolutions = has_gpu_convolutions(placement) is not False
     has_copies = placement.copies.to_cpu or placement.copies.to_gpu
@@ -121,6 +134,8 @@ def candidates_for(placement: Placement, release: tuple[int, ...]) -> list[Candi
     candidates = [ON_CPU, PLAIN_GPU]
     if may_have_convolutions:
         candidates += [WITH_EXHAUSTIVE_SEARCH, WITHOUT_SEARCH, WITH_NHWC]
+    if may_have_convolutions and may_rewrite:
+        candidates.append(REWRITTEN)
     if can_use_graph:
         candidates.append(WITH_GRAPH)
     if can_use_graph and may_have_convolutions and release >= FIRST_TO_LIST_NHWC_NODES:

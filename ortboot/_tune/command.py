@@ -10,11 +10,12 @@ from ortboot._doctor import diagnosis
 from ortboot._doctor.report import Report
 from ortboot._errors import Failure, OrtbootError, Problem
 from ortboot._gpu.devices import DeviceChoice
-from ortboot._system import child
+from ortboot._ort.rewritten import count_convolutions
+from ortboot._system import child, modules
 from ortboot._system.ort_install import release_of
 from ortboot._tune import choice, inputs, trials
 from ortboot._tune.choice import PLAIN_GPU, WITHOUT_TF32, Result
-from ortboot._tune.inputs import GivenShape
+from ortboot._tune.inputs import GivenSizes
 from ortboot._tune.trials import Workload
 
 A = TypeVar("A")
@@ -49,12 +50,19 @@ class Tuning(NamedTuple):
         """The fastest result once the given shapes are warm, or None if there are problems."""
         return None if self.problems else choice.best(self.results, "steady")
 
+    @property
+    def has_changing_convolutions(self) -> bool:
+        """Whether the model has convolutions, and has been seen to take more than one shape."""
+        feeds = [*self.workload.feeds, *self.workload.extra_feeds] if self.workload else []
+        return len(set(map(inputs.shapes_of, feeds))) > 1 and count_convolutions(self.model) > 0
+
 
 def tune(
     model: str,
     device: DeviceChoice | None,
-    shapes: Sequence[GivenShape],
+    sizes: GivenSizes,
     input_files: Sequence[str],
+    threads: int,
     on_progress: Callable[[str], None],
 ) -> Tuning:
     """Time a model on the CPU and the GPU. `on_progress` is told of each step as it begins.
@@ -66,7 +74,7 @@ def tune(
     tuning = Tuning(str(question.model), None if question.no_such_gpu else question.device_id)
     try:
         on_progress("reading the model and its inputs")
-        workload = _make_workload(tuning.model, shapes, input_files)
+        workload = _make_workload(tuning.model, sizes, input_files)._replace(threads=threads)
 
         on_progress("checking the GPU")
         report = diagnosis.report_of(question, diagnosis.investigate(question))
@@ -85,14 +93,14 @@ def tune(
     return tuning._replace(results=results, problems=_errors_that_prevent_comparing(results))
 
 
-def _make_workload(model: str, shapes: Sequence[GivenShape], paths: Sequence[str]) -> Workload:
-    """Turn the arguments --shape and --inputs into feeds that suit the model."""
+def _make_workload(model: str, sizes: GivenSizes, paths: Sequence[str]) -> Workload:
+    """Turn the arguments --shape, --dim and --inputs into feeds that suit the model."""
     with ExplainFailures():
         contents = inputs.read_files(paths)
         specs = _call_in_child(trials.read_inputs, model)
         files = [inputs.match_names(path, arrays, specs) for path, arrays in zip(paths, contents)]
         made_up = [spec for spec in specs if not any(spec.name in file for file in files)]
-        return Workload(model, inputs.make_feeds(specs, shapes, files), made_up)
+        return Workload(model, inputs.make_feeds(specs, sizes, files), made_up)
 
 
 def _time_candidates(tuning: Tuning, on_progress: Callable[[str], None]) -> tuple[Result, ...]:
@@ -100,7 +108,8 @@ def _time_candidates(tuning: Tuning, on_progress: Callable[[str], None]) -> tupl
     report, workload, device_id = tuning.report, tuning.workload, tuning.device_id
     assert report and report.placement and report.onnxruntime and workload and device_id is not None
     release = release_of(report.onnxruntime.version)
-    candidates = choice.candidates_for(report.placement, release)
+    may_rewrite = tuning.has_changing_convolutions and bool(modules.locate("onnx"))
+    candidates = choice.candidates_for(report.placement, release, may_rewrite)
     if WITHOUT_TF32.is_supported_by(release):
         candidates.append(WITHOUT_TF32)
 

@@ -1,4 +1,4 @@
-"""Turning `--shape` and `--inputs` into the arrays with which a model is timed."""
+"""Turning `--shape`, `--dim` and `--inputs` into the arrays with which a model is timed."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import itertools
 import math
 import os
 import pickle
+import shlex
 import zipfile
 import zlib
-from typing import Collection, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple, TypeVar
+from typing import Any, Collection, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple, TypeVar
 
 import numpy
 
@@ -45,6 +46,13 @@ class GivenShape(NamedTuple):
     sizes: Shape
 
 
+class GivenSizes(NamedTuple):
+    """Each `--shape`, and each `--dim` as a dimension's name and its size."""
+
+    shapes: Sequence[GivenShape] = ()
+    dimensions: Sequence[tuple[str, int]] = ()
+
+
 def read_files(paths: Sequence[str]) -> list[Feed]:
     """Return the arrays of each file, under the names that they have there."""
     files, bytes_left = [], MAX_BYTES
@@ -73,31 +81,30 @@ def match_names(path: str, arrays: Feed, inputs: Sequence[Input]) -> Feed:
     return feed
 
 
-def make_feeds(
-    inputs: Sequence[Input], shapes: Sequence[GivenShape], files: Sequence[Feed]
-) -> list[Feed]:
-    """Return a feed for each file, or for each shape that is given for an input.
+def make_feeds(inputs: Sequence[Input], sizes: GivenSizes, files: Sequence[Feed]) -> list[Feed]:
+    """Return a feed for each file, each shape of an input, or each size of a dimension.
 
-    A file or a shape that is given only once goes into every feed. An input that no file has gets
-    made-up values.
+    One that is given only once goes into every feed. An input that no file has gets made-up values.
     """
     inputs = [spec for spec in inputs if not spec.type.startswith("optional")]
     for spec in inputs:
         if spec.type not in NUMPY_TYPES:
             raise bad_option(f"The input {spec.name!r} is a {spec.type}, which tune cannot feed.")
-    by_name = _assign_shapes(inputs, shapes, in_files={name for file in files for name in file})
-    counts = {len(given) for given in (files, *by_name.values())} - {0, 1}
+    by_name = _assign_shapes(inputs, sizes.shapes, {name for file in files for name in file})
+    by_dimension = _assign_dimensions(inputs, sizes.dimensions)
+    counts = {len(given) for given in (files, *by_name.values(), *by_dimension.values())} - {0, 1}
     if len(counts) > 1:
         listed = " and ".join(map(str, sorted(counts)))
-        raise bad_option(f"Give each input one shape or file, or all as many, not {listed}.")
+        raise bad_option(f"Give each input one shape, size or file, or all as many, not {listed}.")
 
     # All the shapes are worked out first, so that nothing is allocated if they are too large.
     arrays_of_feeds, shapes_of_feeds = [], []
     for index in range(max(counts, default=1)):
         arrays = _nth_or_only(files, index) if files else {}
-        given = {name: _nth_or_only(sizes, index) for name, sizes in by_name.items()}
+        given = {name: _nth_or_only(each, index) for name, each in by_name.items()}
+        dimensions = {name: _nth_or_only(each, index) for name, each in by_dimension.items()}
         arrays_of_feeds.append(arrays)
-        shapes_of_feeds.append(_complete_shapes(inputs, given, arrays))
+        shapes_of_feeds.append(_complete_shapes(inputs, given, dimensions, arrays))
     if sum(_size_in_bytes(inputs, each) for each in shapes_of_feeds) > MAX_BYTES:
         raise bad_option(TOO_LARGE)
     return [_make_feed(inputs, *each) for each in zip(shapes_of_feeds, arrays_of_feeds)]
@@ -209,6 +216,19 @@ def _assign_shapes(
     return by_name
 
 
+def _assign_dimensions(
+    inputs: Sequence[Input], dimensions: Sequence[tuple[str, int]]
+) -> dict[str, list[int]]:
+    """Return the sizes that are given for each named dimension."""
+    names = {size for spec in inputs for size in spec.shape} - {UNNAMED_DIMENSION}
+    by_name: dict[str, list[int]] = {}
+    for name, size in dimensions:
+        if name not in names:
+            raise bad_option(f"No input has a dimension named {name!r}.", _describe_inputs(inputs))
+        by_name.setdefault(name, []).append(size)
+    return by_name
+
+
 def _fits(spec: Input, sizes: Shape) -> bool:
     """Return whether an input can have a shape."""
     if not spec.shape and not spec.has_rank:
@@ -219,17 +239,20 @@ def _fits(spec: Input, sizes: Shape) -> bool:
 
 
 def _complete_shapes(
-    inputs: Sequence[Input], given: Mapping[str, Shape], arrays: Feed
+    inputs: Sequence[Input], given: Mapping[str, Shape], dimensions: Mapping[str, int], arrays: Feed
 ) -> dict[str, Shape]:
     """Return the shape of every input. A dimension's size carries over to those with its name."""
     shapes = {**given, **{name: array.shape for name, array in arrays.items()}}
-    known_sizes: dict[int | str, int] = {}
+    known_sizes: dict[Any, int] = dict(dimensions)
     for spec in inputs:
         if spec.name in shapes:
             if not _fits(spec, shapes[spec.name]):
                 summary = f"An array for {spec.name!r} has the shape {list(shapes[spec.name])}."
                 raise bad_option(summary, _describe_inputs(inputs))
-            known_sizes.update(zip(spec.shape, shapes[spec.name]))
+            for dimension, size in zip(spec.shape, shapes[spec.name]):
+                if dimensions.get(str(dimension), size) != size:
+                    raise bad_option(f"--dim and {spec.name!r} disagree on {dimension}.")
+                known_sizes[dimension] = size
     known_sizes.pop(UNNAMED_DIMENSION, None)
 
     for spec in inputs:
@@ -250,9 +273,11 @@ def _size_of(spec: Input, dimension: int | str, known_sizes: Mapping[int | str, 
     if dimension in known_sizes:
         return known_sizes[dimension]
     pattern = ",".join(str(size) if isinstance(size, int) else "N" for size in spec.shape)
+    flag = shlex.quote(f"{dimension}=N")
+    by_name = "" if dimension == UNNAMED_DIMENSION else f"--dim {flag} or "
     raise bad_option(
         f"The input {spec} has a free dimension, and no size is given for it.",
-        f"Pass --shape {spec.name}={pattern} with a number for each N, or --inputs FILE.npz.",
+        f"Pass {by_name}--shape {spec.name}={pattern} with a number for each N, or --inputs FILE.npz.",
     )
 
 

@@ -5,24 +5,25 @@ from __future__ import annotations
 import math
 from typing import Iterator, Sequence
 
-from ortboot._data.providers import CONV_SEARCH_OPTION, CPU
+from ortboot._advice.commands import command_to_install
+from ortboot._data.providers import CONV_SEARCH_OPTION
 from ortboot._doctor import report as doctor_report
 from ortboot._doctor.report import operator_rows
-from ortboot._system.output import json_heading, labelled_lines, problem_lines, problems_to_json
+from ortboot._system import modules
+from ortboot._system.output import (
+    for_this_shell,
+    json_heading,
+    labelled_lines,
+    problem_lines,
+    problems_to_json,
+)
 from ortboot._tune import choice
-from ortboot._tune.choice import ON_CPU, Candidate, Measure, Result, Spread
+from ortboot._tune.choice import ON_CPU, REWRITTEN, Candidate, Measure, Result, Spread
 from ortboot._tune.command import ROUNDS, Tuning
 from ortboot._tune.inputs import Feed, notes_on_guesses
 from ortboot._tune.trials import proves_nothing
 
-CPU_CALL = """\
-import ortboot
-
-ortboot.preload()  # Some builds of ONNX Runtime cannot be imported without CUDA's libraries.
-import onnxruntime
-
-session = onnxruntime.InferenceSession({model}, providers=[{provider}])"""
-GPU_CALL = """\
+CALL = """\
 import ortboot
 
 session = ortboot.create_session({arguments})"""
@@ -30,6 +31,9 @@ session = ortboot.create_session({arguments})"""
 HEADINGS = ("", "First run", "New shape", "Steady", "Distance")
 LEGEND = (
     f"Milliseconds: median (least-most) of {ROUNDS} processes. Distance: from the CPU's results."
+)
+HOW_TO_GET_REWRITTEN = (
+    "A session on the GPU changes over to that by itself. shapes='changing' has it from the start."
 )
 CONV_SEARCH_DRAWBACKS: dict[object, str] = {
     "EXHAUSTIVE": "With that search, create no session while another thread runs this one.",
@@ -61,6 +65,7 @@ def to_json(tuning: Tuning) -> dict[str, object]:
         **json_heading(ok=best is not None),
         "device_id": tuning.device_id,
         "shapes": [{name: list(array.shape) for name, array in feed.items()} for feed in feeds],
+        "threads": tuning.workload.threads if tuning.workload else None,
         "results": [_result_to_json(result, tuning) for result in tuning.results],
         "best": _result_to_json(best, tuning) if best else None,
         "decided_by": "steady_ms" if best else None,
@@ -73,14 +78,16 @@ def to_json(tuning: Tuning) -> dict[str, object]:
 
 def call_to_paste(candidate: Candidate, model: str, device_id: int | None) -> str:
     """Return the Python code that creates a session as a candidate does."""
-    if candidate.options is None:
-        return CPU_CALL.format(model=repr(model), provider=repr(CPU))
     arguments = [repr(model)]
-    if device_id:
+    if candidate.options is None:
+        arguments.append("device_id='cpu'")
+    elif device_id:
         arguments.append(f"device_id={device_id}")
     if candidate.options:
         arguments.append(f"provider_options={candidate.options!r}")
-    return GPU_CALL.format(arguments=", ".join(arguments))
+    if candidate.shapes != "fixed":  # The default does as well as "fixed" on the same shapes.
+        arguments.append(f"shapes={candidate.shapes!r}")
+    return CALL.format(arguments=", ".join(arguments))
 
 
 def verdict(tuning: Tuning) -> str:
@@ -98,6 +105,11 @@ def notes(tuning: Tuning) -> list[str]:
     was_measured = choice.cpu_result(results).spread("new_shape") is not None
     if was_measured and choice.best(results, "new_shape").candidate != best.candidate:
         sentences.append(f"If the shape keeps changing, {_name_the_winner(results, 'new_shape')}")
+        if choice.best(results, "new_shape").candidate == REWRITTEN:
+            sentences.append(HOW_TO_GET_REWRITTEN)
+    if tuning.has_changing_convolutions and not modules.locate("onnx"):
+        command = for_this_shell(command_to_install("onnx"))
+        sentences.append(f"New shapes may be far quicker with the package onnx: {command}")
 
     search = (best.candidate.options or {}).get(CONV_SEARCH_OPTION)
     if search in CONV_SEARCH_DRAWBACKS:
@@ -149,6 +161,7 @@ def _sections(tuning: Tuning) -> Iterator[tuple[str, list[str]]]:
         yield "Costly", operator_rows(report.costly_operators)
     if tuning.workload:
         yield "Inputs", list(dict.fromkeys(map(_format_shapes, tuning.workload.feeds)))
+        yield "Threads", [str(tuning.workload.threads)] if tuning.workload.threads > 1 else []
         yield "Also tried", list(map(_format_shapes, tuning.workload.extra_feeds))
 
 
@@ -158,7 +171,8 @@ def _table_row(result: Result) -> Sequence[str]:
         return result.candidate.name, "failed", "", "", ""
     remark = ", other results" if result.has_wrong_outputs else ""
     spreads = result.spread("first_run"), result.spread("new_shape"), result.spread("steady")
-    return result.candidate.name, *map(_format_spread, spreads), f"{result.distance:.1g}{remark}"
+    distance = "-" if result.distance is None else f"{result.distance:.1g}{remark}"
+    return result.candidate.name, *map(_format_spread, spreads), distance
 
 
 def _align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -188,6 +202,7 @@ def _result_to_json(result: Result, tuning: Tuning) -> dict[str, object]:
         "name": result.candidate.name,
         "device": "cpu" if result.candidate.options is None else "gpu",
         "provider_options": dict(result.candidate.options or {}),
+        "rewritten": result.candidate == REWRITTEN,
         "first_run_ms": doctor_report.to_json(result.spread("first_run")),
         "new_shape_ms": doctor_report.to_json(result.spread("new_shape")),
         "steady_ms": doctor_report.to_json(result.spread("steady")),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence
 
 import numpy
@@ -14,7 +16,8 @@ from ortboot._api import create_session
 from ortboot._doctor.cpu_nodes import read_graph
 from ortboot._doctor.placement import Input, inputs_of
 from ortboot._errors import Failure, OrtbootError, Problem, bad_option
-from ortboot._ort import failures
+from ortboot._inference.runner import GpuRunner, runner_of
+from ortboot._ort import failures, private
 from ortboot._system import child
 from ortboot._tune.choice import Candidate, Timing
 from ortboot._tune.inputs import Feed, shapes_of, with_other_shapes, with_zeros
@@ -39,6 +42,7 @@ class Workload(NamedTuple):
         extra_feeds: Inputs of further shapes, which serve only to time a new shape.
         expected: The CPU's outputs for each of `feeds`.
         stable_outputs: The indexes of the outputs that are the same in every run on the CPU.
+        threads: The number of threads that run the warm session at once.
     """
 
     model: str
@@ -47,6 +51,7 @@ class Workload(NamedTuple):
     extra_feeds: Sequence[Feed] = ()
     expected: Sequence[Outputs] = ()
     stable_outputs: Sequence[int] = ()
+    threads: int = 1
 
 
 def read_inputs(model: str) -> tuple[Input, ...]:
@@ -97,7 +102,7 @@ def time_candidate(workload: Workload, candidate: Candidate, device_id: int) -> 
     if candidate.options is None:
         session = _cpu_session(workload.model)
     else:
-        session = create_session(workload.model, device_id, provider_options=candidate.options)
+        session = _gpu_session(workload.model, device_id, candidate)
 
     child.report_progress("running the model")
     runner = _Runner(session, "CPU" if candidate.options is None else "GPU")
@@ -168,6 +173,20 @@ def _cpu_session(model: str) -> Session:
     return session
 
 
+def _gpu_session(model: str, device_id: int, candidate: Candidate) -> Session:
+    """Return a candidate's session. Raise if it was to be rewritten, and has the original."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        session: Session = create_session(
+            model, device_id, provider_options=candidate.options, shapes=candidate.shapes
+        )
+    runner = runner_of(private.native(session))
+    if candidate.shapes == "changing" and not (isinstance(runner, GpuRunner) and runner.original):
+        reasons = " ".join(str(each.message) for each in caught)
+        raise OrtbootError("session-failed", f"It cannot be rewritten. {reasons}".strip())
+    return session
+
+
 def _is_all_nan(output: Any) -> bool:
     """Return whether an output holds floats, every one of which is NaN or infinite."""
     if not isinstance(output, numpy.ndarray) or output.dtype.kind != "f":
@@ -198,29 +217,47 @@ def _time(runner: _Runner, workload: Workload, warm_up_turns: int) -> Timing:
     for _ in range(warm_up_turns):
         runner.milliseconds(*workload.feeds)
 
-    deadline = time.perf_counter() + STEADY_SECONDS
-    warm_runs = [runner.milliseconds(*workload.feeds)]
-    while time.perf_counter() < deadline:
-        warm_runs.append(runner.milliseconds(*workload.feeds))
+    steady = _steady_time(runner, workload)
     # The outputs are checked only now, as a CUDA graph can be right at first and wrong later.
     greatest_distance = _greatest_distance(runner, workload)
 
     first_run, *new_shapes = first_run_by_shape.values()
     new_shapes += [runner.milliseconds(feed) for feed in workload.extra_feeds]
     new_shape = statistics.median(new_shapes) if new_shapes else None
-    return Timing(first_run, new_shape, statistics.median(warm_runs), greatest_distance)
+    return Timing(first_run, new_shape, steady, greatest_distance)
 
 
-def _greatest_distance(runner: _Runner, workload: Workload) -> float:
-    """Run each feed, and return the greatest distance of a stable output from the CPU's."""
-    distances = [0.0]
+def _steady_time(runner: _Runner, workload: Workload) -> float:
+    """Return the milliseconds for each warm run."""
+
+    def warm_runs(_: object = None) -> list[float]:
+        deadline = time.perf_counter() + STEADY_SECONDS
+        times = [runner.milliseconds(*workload.feeds)]
+        while time.perf_counter() < deadline:
+            times.append(runner.milliseconds(*workload.feeds))
+        return times
+
+    if workload.threads == 1:
+        return statistics.median(warm_runs())
+    with ThreadPoolExecutor(workload.threads) as pool:
+        list(pool.map(warm_runs, range(workload.threads)))  # A thread's first run sets it up.
+        start = time.perf_counter()
+        turns = sum(map(len, pool.map(warm_runs, range(workload.threads))))
+        return (time.perf_counter() - start) * 1000 / (turns * len(workload.feeds))
+
+
+def _greatest_distance(runner: _Runner, workload: Workload) -> float | None:
+    """Run each feed, and return the greatest distance of an output that can be compared."""
+    distances = []
     for feed, expected in zip(workload.feeds, workload.expected):
         outputs = runner.run(feed)
         if len(outputs) != len(expected):
-            distances.append(math.inf)
-        else:
-            distances += [distance(outputs[i], expected[i]) for i in workload.stable_outputs]
-    return max(distances)
+            return math.inf
+        for index in workload.stable_outputs:
+            each = distance(outputs[index], expected[index])
+            if each or not proves_nothing(expected[index]):  # Such an output can only disprove.
+                distances.append(each)
+    return max(distances, default=None)
 
 
 def _array_distance(output: numpy.ndarray, expected: numpy.ndarray) -> float:

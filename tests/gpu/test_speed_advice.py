@@ -172,7 +172,7 @@ def test_every_call_that_tune_prints_works(gpu):
     model = models.save(models.pooling(opset=17), gpu)
     gpu.wrapper = ()
     results = json.loads(gpu.cli("tune", free, "--shape=1,32,64,64", "--json").stdout)["results"]
-    count = 7 if gpu.run(lambda: installed_release() >= FIRST_TO_LIST_NHWC_NODES) else 6
+    count = 8 if gpu.run(lambda: installed_release() >= FIRST_TO_LIST_NHWC_NODES) else 7
     assert len(results) == count and all(result["ok"] for result in results), results
     for result in results:
         assert largest_distance(gpu, result["call"], model) < 0.01, result["name"]
@@ -183,18 +183,3 @@ def test_tune_keeps_a_few_batch_sizes_on_the_gpu(gpu, exported):
     done = gpu.tune_once(exported("resnet50-batches"), *shapes)
     print(done.stdout)
     assert "Once warm, the best is [GPU" in done.stdout, done.stdout + done.stderr
-
-
-def test_changing_shapes_are_told_of_once(gpu):
-    def program():
-        import numpy
-
-        _, warned = watch()
-        session = ortboot.create_session("model.onnx")
-        for width in range(8, 48):
-            session.run(None, {"x": numpy.ones((1, 32, 64, width), "float32")})
-        return warned
-
-    models.save(models.pooling(opset=17, width="width"), gpu)
-    [warning] = gpu.run(program)
-    assert warning.startswith("SlowModelWarning") and "Pad the inputs" in warning

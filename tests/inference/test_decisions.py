@@ -1,6 +1,5 @@
 """When memory is given back, and which models and shapes get a graph."""
 
-import itertools
 import random
 import sys
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ import pytest
 from onnx import TensorProto, defs, helper
 
 from ortboot._data.providers import ELEMENT_TYPES
-from ortboot._inference import graph_rules, memory, shapes
+from ortboot._inference import graph_rules, memory
 from ortboot._inference.graph_rules import GraphCache, Key, ModelFacts
 
 
@@ -153,28 +152,6 @@ def test_operators_that_may_be_replayed_exist_and_draw_no_numbers():
     if sys.version_info >= (3, 10):  # An older Python has an older ONNX Runtime.
         assert listed <= {schema.name for schema in schemas}
     assert not listed & {schema.name for schema in schemas if "seed" in schema.attributes}
-
-
-@pytest.mark.parametrize(
-    "release, in_turn, repeats, thrashes",
-    [
-        ((1, 32), 8, 1, False),
-        ((1, 32), 9, 1, True),
-        ((1, 27), 1, 1, False),
-        ((1, 27), 2, 1, True),
-        ((1, 27), 100, 50, False),
-    ],
-)
-def test_planning_anew_is_noticed(release, in_turn, repeats, thrashes):
-    cache = shapes.PlanCache(release)
-    runs = itertools.cycle([size for size in range(in_turn) for _ in range(repeats)])
-    assert any(map(cache.is_thrashing_after, itertools.islice(runs, 5000))) == thrashes
-
-
-def test_text_beside_an_image_reaches_no_convolution():
-    image, text = numpy.ones((1, 3, 4, 4)), numpy.ones((1, 7))
-    assert shapes.shapes_for_convolutions({"a": image, "b": text, "c": [1]}) == (image.shape,)
-    assert shapes.shapes_for_convolutions({"b": text}) == (text.shape,)
 
 
 @pytest.mark.parametrize("dtype", ELEMENT_TYPES)

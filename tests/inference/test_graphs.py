@@ -1,4 +1,4 @@
-"""CUDA graphs and changing shapes, with the real provider and a driver that captures copies."""
+"""CUDA graphs, with the real provider and a driver that captures copies."""
 
 import contextlib
 import ctypes
@@ -491,18 +491,3 @@ def test_run_refuses_to_return_nothing_where_ort_has_the_graph(copying):
         return [gives_back(session, 2, 3) for _ in range(5)]
 
     assert "gives run() no outputs" in copying.error(program)["text"]
-
-
-@pytest.mark.parametrize("model, count", [("convolves.onnx", 1), ("model.onnx", 0)])
-def test_changing_shapes_are_told_of_once_if_there_are_convolutions(copying, model, count):
-    def program():
-        _, warned = watch()
-        session = ortboot.create_session(model)
-        for width in range(8, 48):
-            shape = (1, width) if model == "model.onnx" else (1, 32, 64, width)
-            session.run(None, {"x": numpy.ones(shape, "float32")})
-        return warned
-
-    models.save(models.pooling(opset=17, width="width"), copying, "convolves.onnx")
-    warned = copying.run(program)
-    assert len(warned) == count and all("Pad the inputs to at most 8 shapes" in w for w in warned)

@@ -15,11 +15,11 @@ from support.convolutions import (
     model_of,
     normal,
     operators_of,
+    rewrite,
 )
 
 from ortboot._ort.rewritten import newest_opset
 from ortboot._rewrite import sizes
-from ortboot._rewrite.model import rewrite
 from ortboot._system.ort_install import release_of
 
 OPSETS = range(

@@ -2,9 +2,12 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import numpy
-from onnx import helper, numpy_helper
+from onnx import ModelProto, helper, numpy_helper
+
+from ortboot._rewrite import model as rewriting
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 # Rounding to float16 loses up to 0.0005 in each sum, and there are several.
@@ -23,6 +26,12 @@ def model_of(nodes, inputs, weights=(), opset=17, outputs=("y",), dtype="float32
     )
     opsets = [helper.make_opsetid("", opset), *more.pop("opsets", ())]
     return helper.make_model(graph, opset_imports=opsets, **{"ir_version": 8, **more})
+
+
+def rewrite(model):
+    """Return the result of rewriting a ModelProto, with the new one as `model`."""
+    result = rewriting.rewrite(model.SerializeToString())
+    return SimpleNamespace(model=ModelProto.FromString(result.content), **result._asdict())
 
 
 def normal(*shape, dtype="float32", seed=0):

@@ -26,6 +26,15 @@ def watch():
     return messages, warned
 
 
+def routes():
+    """Return a list that will get the route of each run that a session with "auto" times."""
+    from ortboot._inference.shapes import Router
+
+    taken, note = [], Router.note
+    Router.note = lambda self, route, *more: taken.append(route.name) or note(self, route, *more)
+    return taken
+
+
 def captures(messages):
     return sum("has a new CUDA graph" in message for message in messages)
 

@@ -34,6 +34,7 @@ EMPTY_PACKAGES = (
     ("fastembed", "0.7", ["onnxruntime>=1.17"]),
     ("needs-numpy2", "1.0", ["numpy>=2"]),
     ("needs-protobuf3", "1.0", ["protobuf<4"]),
+    ("onnx", "1.17.0", []),
     ("protobuf", "3.20.3", []),
     ("protobuf", "6.33.0", []),
 )

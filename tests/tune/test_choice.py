@@ -77,7 +77,7 @@ def test_given_shapes_are_the_ones_in_use(widths):
 )
 def test_candidates(gpu, copies, release, names):
     placement = Placement({gpu: 1}, {}, Copies(copies, copies))
-    timed = [each.name for each in choice.candidates_for(placement, release)]
+    timed = [each.name for each in choice.candidates_for(placement, release, may_rewrite=False)]
     assert timed == ["CPU", "GPU", *(f"GPU, {name}" for name in names.split(";"))]
 
 

@@ -18,9 +18,9 @@ SIZE = Input("size", "tensor(int64)", ("batch", 2))
 TOKENS = [Input(name, "tensor(int32)", ("batch", "length")) for name in ("ids", "mask")]
 
 
-def feeds(specs, *shapes, arrays=()):
+def feeds(specs, *shapes, dims=(), arrays=()):
     given = [inputs.GivenShape(*tune.shape(each)) for each in shapes]
-    return inputs.make_feeds(specs, given, arrays)
+    return inputs.make_feeds(specs, inputs.GivenSizes(given, [*map(tune.dimension, dims)]), arrays)
 
 
 def shapes(*arguments, **more):
