@@ -277,7 +277,8 @@ def _size_of(spec: Input, dimension: int | str, known_sizes: Mapping[int | str, 
     by_name = "" if dimension == UNNAMED_DIMENSION else f"--dim {flag} or "
     raise bad_option(
         f"The input {spec} has a free dimension, and no size is given for it.",
-        f"Pass {by_name}--shape {spec.name}={pattern} with a number for each N, or --inputs FILE.npz.",
+        f"Pass {by_name}--shape {spec.name}={pattern} with a number for each N, "
+        "or --inputs FILE.npz.",
     )
 
 

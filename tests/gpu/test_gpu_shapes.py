@@ -187,7 +187,7 @@ def test_memory_of_the_twin_is_given_back(deep):
         run_and_measure()
         run_and_measure(3001)
         run_and_measure(*itertools.islice(itertools.count(12), 40))
-        del session
+        session = None
         gc.collect()
         return [held[0] - each for each in (*held[1:], free_mib())]
 
