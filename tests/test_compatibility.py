@@ -22,7 +22,7 @@ SIGNATURES = {
     "resolve": "(*, search_paths=(), cudnn=True, tensorrt=False)",
     "create_session": "(model, device_id=None, *, provider_options=None, providers=None, "
     "sess_options=None, fallback=None, validate=True, tensorrt=False, search_paths=(), "
-    "keep_memory=False)",
+    "keep_memory=False, shapes=None)",
     "release_memory": "(session)",
     "provider_options": "(device_id=0, **options)",
     "providers": "(device_id=0, *, fallback=None, **options)",
@@ -30,7 +30,7 @@ SIGNATURES = {
     "is_available": "(device_id=0)",
     "warm_up": "(device_id=None)",
     "patch": "(device_id=None, *, override_cpu=False, provider_options=None, fallback=None, "
-    "search_paths=(), keep_memory=False)",
+    "search_paths=(), keep_memory=False, shapes=None)",
     "unpatch": "()",
     "diagnose": "(model=None, device_id=None, *, provider_options=None, search_paths=())",
 }
@@ -46,7 +46,7 @@ CODES = {
 FLAGS = {
     "": {"-h", "--help", "--version"},
     "doctor": {"-h", "--help", "--device", "--json", "--fallback", "-v", "--verbose", "--strict"},
-    "tune": {"-h", "--help", "--shape", "--inputs", "--device", "--json"},
+    "tune": {"-h", "--help", "--shape", "--dim", "--inputs", "--threads", "--device", "--json"},
     "check": {"-h", "--help", "--gpu", "--driver", "--tensorrt", "--json"},
     "fix": {
         *("-h", "--help", "--gpu", "--driver", "--tensorrt", "--json"),
@@ -62,6 +62,7 @@ FLAGS = {
         "--option",
         "--fallback",
         "--keep-memory",
+        "--shapes",
         "-v",
         "--verbose",
     },
@@ -122,6 +123,7 @@ RESULT_JSON = {
     "device": str,
     "provider_options": {},
     "call": str,
+    "rewritten": bool,
     "distance": float,
     "ok": bool,
     "problems": [],
@@ -133,6 +135,7 @@ TUNE_JSON = {
     "device_id": int,
     "problems": [],
     "shapes": [{"x": [int]}],
+    "threads": int,
     "results": [RESULT_JSON],
     "best": RESULT_JSON,
     "decided_by": str,

@@ -141,7 +141,8 @@ def is_plugin_only_option(name: str) -> bool:
 STANDARD_DOMAINS = ("", "ai.onnx", "com.microsoft", "com.ms.internal.nhwc")
 # The sets below say what kind of work operators do, and so what it costs to run one on the CPU.
 # Whether CUDA has a kernel for an operator is not tabled, but asked of ONNX Runtime.
-CONVOLUTIONS = frozenset(("Conv", "ConvTranspose", "FusedConv", "NhwcConv"))
+PLANNED_OPERATORS = ("Conv", "ConvTranspose")  # ortboot can rewrite these to need no plans.
+CONVOLUTIONS = frozenset((*PLANNED_OPERATORS, "FusedConv", "NhwcConv"))
 # What `onnxruntime.quantization.quantize_dynamic` puts in a model, and what those are fused into.
 DYNAMIC_QUANTISATION_OPERATORS = frozenset(
     (

@@ -20,13 +20,13 @@ SECONDS_ON_TRUST = 30
 OUTLOOK = 8
 # Slow runs may be slow for other reasons, so a trial may cost only this share of so many of them.
 TRIAL_SHARE, TRIAL_RUNS = 0.1, 200
-# Each load that has proved needless makes the next one count for more, up to a limit.
-RELUCTANCE, MAX_RELUCTANCE = 4, 64
-IDLE_RUNS = 256  # The rewritten model is needless after so many runs without it.
+IDLE_RUNS = 256  # The rewritten model is dropped after so many runs without it.
+# If it has by then had few runs, the next load is taken to cost so many times as much.
+FEW_RUNS, RELUCTANCE = 32, 4
 
 SAMPLES = 4  # A choice rests on the last few times, as any one run may have loaded a kernel.
-# A shape gets a plan after so many runs. If that proves slower, it takes more for the next try.
-VISITS_FOR_A_PLAN, VISITS_FACTOR = 20, 8
+# A shape gets a plan after so many runs. If that proves useless, the next try comes much later.
+VISITS_FOR_A_PLAN, PAUSE_FACTOR = 20, 8
 RUNS_TO_HALVE_VISITS = 400
 
 
@@ -40,7 +40,7 @@ class Route(enum.Enum):
 
 
 class Times:
-    """The last times of one kind of run, on each model."""
+    """The last times for new shapes of about one size, on each model, per element of the input."""
 
     def __init__(self) -> None:
         self.original: deque[float] = deque(maxlen=SAMPLES)
@@ -54,11 +54,18 @@ class Times:
 
 
 class History:
-    """What is known of the runs with certain shapes. Its times on the original are with plans."""
+    """What is known of the runs with certain shapes.
+
+    Attributes:
+        visits: Their number, in which older ones count for less.
+        pause: How many more have to pass before the shapes may get a plan.
+        rewritten_seconds: The least time of one on the rewritten model, or 0.
+        outputs: The shapes of the outputs that the original gave last.
+    """
 
     def __init__(self) -> None:
-        self.visits, self.visits_for_a_plan = 0, VISITS_FOR_A_PLAN
-        self.times = Times()
+        self.visits = self.pause = self.failed_plans = 0
+        self.rewritten_seconds = 0.0
         self.outputs: Hashable = None
 
 
@@ -79,9 +86,9 @@ class Router:
         # These are the shapes that the original has plans for. The one used last comes last.
         self.kept: dict[Hashable, History] = {}
         self._histories: dict[Hashable, History] = defaultdict(History)
-        self._runs = self._idle_runs = 0
+        self._runs = self._idle_runs = self._rewritten_runs = 0
 
-        # These are about new shapes. Inputs within a factor of two share their times per element.
+        # These are about new shapes. Sizes within a factor of two share their times.
         self._times_by_size: dict[int, Times] = defaultdict(Times)
         self._plan_times: deque[float] = deque(maxlen=SAMPLES)
         self._quickest_plan: float | None = None
@@ -113,22 +120,20 @@ class Router:
         """Learn from a run that took so long, and whose outputs had those shapes."""
         history, by_size = self._visit(shapes), self._times_by_size[size.bit_length()]
         if route is Route.REWRITTEN:
-            history.times.rewritten.append(seconds)
+            history.rewritten_seconds = min(seconds, history.rewritten_seconds or seconds)
             by_size.rewritten.append(seconds / (size or 1))
             self._rewritten_seconds += seconds
+            self._rewritten_runs += 1
             self._idle_runs = 0
             return
 
         self._idle_runs += 1
         self.kept.pop(shapes, None)
-        if route is Route.KEPT:
-            history.times.original.append(seconds)
-            if self._gains_nothing_by_plans(history, seconds, outputs):
-                history.visits = 0
-                history.visits_for_a_plan *= VISITS_FACTOR
-                history.times.original.clear()
-                return
-        elif route is Route.PLANNED:
+        if route is Route.KEPT and self._has_planned_anyway(history, seconds, outputs):
+            history.failed_plans += history.rewritten_seconds > 0
+            history.pause = VISITS_FOR_A_PLAN * PAUSE_FACTOR**history.failed_plans
+            return
+        if route is Route.PLANNED:
             by_size.original.append(seconds / (size or 1))
             self._plan_times.append(seconds)
             self._quickest_plan = min(seconds, self._quickest_plan or seconds)
@@ -139,12 +144,13 @@ class Router:
 
     def note_loading(self) -> None:
         """Note that the rewritten model is ready."""
-        self._is_loaded, self._idle_runs = True, 0
+        self._is_loaded, self._idle_runs, self._rewritten_runs = True, 0, 0
 
     def note_unloading(self) -> None:
         """Forget the rewritten model's times, so that it may get another trial."""
         self._is_loaded, self._plans = False, 0
-        self._reluctance = min(self._reluctance * RELUCTANCE, MAX_RELUCTANCE)
+        was_needless = self._rewritten_runs < FEW_RUNS
+        self._reluctance = self._reluctance * RELUCTANCE if was_needless else 1
         for times in self._times_by_size.values():
             times.rewritten.clear()
 
@@ -158,6 +164,7 @@ class Router:
                     del self._histories[each]
         history = self._histories[shapes]
         history.visits += 1
+        history.pause -= 1
         return history
 
     def _is_worth_loading(self) -> bool:
@@ -187,17 +194,18 @@ class Router:
 
     def _deserves_a_plan(self, history: History) -> bool:
         """Return whether some shapes keep returning, and much more than any they would push out."""
-        if history.visits < history.visits_for_a_plan:
+        if history.visits < VISITS_FOR_A_PLAN or history.pause > 0:
             return False
         oldest = next(iter(self.kept.values())) if len(self.kept) == self._plans_kept else None
         return oldest is None or history.visits > 2 * oldest.visits
 
-    def _gains_nothing_by_plans(self, history: History, seconds: float, outputs: Hashable) -> bool:
-        """Return whether the original is planning for inputs whose shapes it has seen before.
+    def _has_planned_anyway(self, history: History, seconds: float, outputs: Hashable) -> bool:
+        """Return whether a run seems to have planned, though its inputs' shapes have plans.
 
-        That happens if inner shapes depend on the values, as the length of speech does. Without a
-        time to compare with, the sign is a slow run whose outputs have changed their shapes.
+        That happens if inner shapes depend on the values, as the length of speech does. The sign is
+        a slow run whose outputs have other shapes. A detector's list of boxes can look the same,
+        until the rewritten model turns out to be no quicker.
         """
-        if history.times.rewritten:
-            return history.times.favour_rewritten()
-        return outputs != history.outputs and seconds > self._convolutions() * PLAN_SECONDS / 4
+        if outputs == history.outputs or seconds < 2 * history.rewritten_seconds:
+            return False
+        return seconds > self._convolutions() * PLAN_SECONDS / 4

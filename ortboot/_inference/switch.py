@@ -14,7 +14,7 @@ import time
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
 
-from ortboot._data.providers import CONV_SEARCH_OPTION, CONVOLUTIONS, CPU, CUDA
+from ortboot._data.providers import CONV_SEARCH_OPTION, CPU, CUDA, PLANNED_OPERATORS
 from ortboot._data.releases import FIRST_TO_KEEP_PLANS, FIRST_WITH_CUDNN_PLANS, PLANS_KEPT
 from ortboot._errors import log
 from ortboot._inference import memory
@@ -220,7 +220,7 @@ def may_switch(session: Session, request: SessionRequest, nodes: PlacedNodes) ->
 
 
 def _count(nodes: PlacedNodes) -> int:
-    return sum(node.provider == CUDA and node.operator in CONVOLUTIONS for node in nodes)
+    return sum(node.provider == CUDA and node.operator in PLANNED_OPERATORS for node in nodes)
 
 
 def _shape_of(value: object) -> tuple[int, ...]:

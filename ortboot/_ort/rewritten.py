@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator, NamedTuple
 
@@ -68,6 +68,12 @@ class Source(NamedTuple):
         return cls(model, stamp[0], stamp, time.time(), providers, bool(request.sess_options))
 
 
+def import_early() -> None:
+    """Import what a rewrite needs, which takes long. If that fails, it will again in `load`."""
+    with suppress(Exception):
+        import ortboot._rewrite.model  # noqa: F401
+
+
 def count_convolutions(model: str | bytes) -> int:
     """Count a model's convolutions without onnx. One that cannot be read has none."""
     if isinstance(model, bytes):
@@ -95,13 +101,11 @@ def load(request: SessionRequest, kind: type[Session] | Unfinished | None) -> Se
         raise LeftAlone("it has no convolution")
     with _as_refusal(but_memory=True):
         content, facts = _rewrite(request.model)
-        options = request.sess_options or runtime.imported().SessionOptions()
+        options = request.sess_options or _without_patterns(runtime.imported().SessionOptions())
         placement.enable_record(options)
         with ExitStack() as restore:
             if _point_at_data(options, request.model, facts) and request.sess_options:
                 restore.callback(options.add_session_config_entry, DATA_FOLDER, "")
-            restore.callback(setattr, options, "enable_mem_pattern", options.enable_mem_pattern)
-            options.enable_mem_pattern = False
             session = construct.session(content, options, request.providers, kind)
     if request.sess_options:
         _require_own_weights(private.native(session), facts)
@@ -124,8 +128,7 @@ def load_twin(source: Source, first: Native, *, rewrite: bool) -> Session:
             raise CannotRewrite(
                 "its sess_options may have replaced its external data (pass shapes='changing')"
             )
-        options = private.copy_of_options(first)
-        options.enable_mem_pattern = False
+        options = _without_patterns(private.copy_of_options(first))
         _point_at_data(options, source.model, facts)
         with state.gate.shared():
             twin = construct.session(content, options, source.providers)
@@ -186,6 +189,12 @@ def _read(model: str | bytes) -> tuple[bytes, Facts]:
 
 def _content_of(model: str | bytes) -> bytes:
     return model if isinstance(model, bytes) else Path(model).read_bytes()
+
+
+def _without_patterns(options: SessionOptions) -> SessionOptions:
+    """Turn off the memory patterns, of which ONNX Runtime would keep one for every shape."""
+    options.enable_mem_pattern = False
+    return options
 
 
 def _point_at_data(options: SessionOptions, model: str | bytes, facts: Facts) -> bool:

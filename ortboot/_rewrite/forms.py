@@ -43,27 +43,21 @@ def convolve(builder: Builder, conv: Convolution, x: str, weights: str, parts: i
     if is_pointwise and conv.groups == len(conv.axes) == 1:
         return builder.add("MatMul", builder.add("Reshape", weights, [0, -1]), x)
 
-    padded = _pad(builder, conv, x)
-    weights = builder.add("Reshape", weights, [conv.groups, conv.outputs, conv.inputs, conv.taps])
-    results = []
+    padded, results = _pad(builder, conv, x), []
     for groups in _divide(conv.groups, parts):
         channels = _part_of(builder, padded, 1, groups, conv.groups, each=conv.inputs)
-        their_weights, total = _part_of(builder, weights, 0, groups, conv.groups), None
+        total = None
         for taps in _divide(conv.taps, math.ceil(parts / conv.groups)):
-            if len(taps) > MAX_SLICES and builder.opset >= FIRST_WITH_RANGE:
-                patches = builder.add("Flatten", channels, axis=2)
-                patches = builder.add(
-                    "Gather", patches, _indexes(builder, conv, padded, taps), axis=1
-                )
+            if len(taps) > 1 and conv.taps > MAX_SLICES and builder.opset >= FIRST_WITH_RANGE:
+                indexes = _indexes(builder, conv, padded, taps)
+                rows = builder.add("Flatten", channels, axis=2)
+                patches = builder.add("Gather", rows, indexes, axis=1)
             else:
                 patches = _sliced_patches(builder, conv, channels, taps)
-            columns = len(taps) * conv.inputs
-            matrix = _part_of(builder, their_weights, 3, taps, conv.taps)
-            matrix = builder.add("Reshape", matrix, [0, 0, columns])
-            matrices = builder.as_matrices(patches, len(groups), columns)
-            total = builder.sum(total, builder.add("MatMul", matrix, matrices))
+            left = _weights_of(builder, conv, weights, groups, taps)
+            right = builder.as_matrices(patches, len(groups), conv.inputs * len(taps))
+            total = builder.sum(total, builder.add("MatMul", left, right))
         results.append(str(total))
-
     return _as_output(builder, conv, x, builder.concat(results, 1), builder.spatial_shape(patches))
 
 
@@ -123,6 +117,16 @@ def _pad(builder: Builder, conv: Convolution, x: str) -> str:
     rows = builder.add("Add", rests, [0, *itertools.accumulate(sizes[:-1])])
     pads = builder.add("Gather", numpy.concatenate(tables).T.astype(numpy.int64), rows, axis=1)
     return builder.add("Pad", x, builder.add("Reshape", pads, [-1]))
+
+
+def _weights_of(
+    builder: Builder, conv: Convolution, weights: str, groups: range, taps: range
+) -> str:
+    """Return the weights of some groups and taps, as [groups, outputs, inputs * taps]."""
+    weights = _part_of(builder, weights, 0, groups, conv.groups, each=conv.outputs)
+    if len(taps) < conv.taps:
+        weights = _part_of(builder, builder.add("Reshape", weights, [0, 0, -1]), 2, taps, conv.taps)
+    return builder.add("Reshape", weights, [len(groups), conv.outputs, -1])
 
 
 def _sliced_patches(builder: Builder, conv: Convolution, x: str, taps: range) -> str:

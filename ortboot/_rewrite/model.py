@@ -7,12 +7,11 @@ from typing import Iterator, Mapping, NamedTuple
 
 from onnx import GraphProto, ModelProto, NodeProto
 
+from ortboot._data.providers import PLANNED_OPERATORS
 from ortboot._rewrite import convolution, forms, graphs, sizes
 from ortboot._rewrite.builder import Builder
 from ortboot._rewrite.convolution import Convolution, MustStay, Weights
 from ortboot._rewrite.graphs import ONNX_DOMAINS, Facts
-
-OPERATORS = ("Conv", "ConvTranspose")
 
 
 class Rewritten(NamedTuple):
@@ -95,7 +94,7 @@ def _serialise(model: ModelProto) -> bytes:
 
 
 def _is_convolution(node: NodeProto) -> bool:
-    return node.op_type in OPERATORS and node.domain in ONNX_DOMAINS and len(node.input) > 1
+    return node.op_type in PLANNED_OPERATORS and node.domain in ONNX_DOMAINS and len(node.input) > 1
 
 
 def _remark(node: NodeProto, reason: str) -> str:

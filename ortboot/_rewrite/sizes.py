@@ -16,7 +16,7 @@ from ortboot._rewrite.convolution import Convolution
 from ortboot._rewrite.graphs import all_graphs, constants_of
 
 # The patches of a convolution may take this many times the memory of the model's largest tensor.
-ROOM_FOR_PATCHES = 2
+ROOM_FOR_PATCHES = 1
 UNKNOWN = 0.0
 WITHOUT_POSITIONS = ("Global", "Reduce", "Shape", "Size")  # The names of operators start so.
 

@@ -12,7 +12,7 @@ from ortboot._gpu import devices, driver
 from ortboot._gpu.target import Gpu, Target, this_python
 from ortboot._libraries import compatibility, load, restart
 from ortboot._libraries.plan import LibraryRequest, Resolution
-from ortboot._ort import failures, runtime
+from ortboot._ort import failures, rewritten, runtime
 from ortboot._ort import state as ort_state
 from ortboot._ort.model import is_ort_format
 from ortboot._ort.request import SessionRequest
@@ -39,6 +39,8 @@ def checked_gpu(request: SessionRequest) -> Iterator[SessionRequest]:
             resolution = load.load(resolution)
             require(resolution.problems)
             runtime.import_ort(resolution)
+            if request.is_to_be_rewritten:
+                rewritten.import_early()  # The driver is still starting.
 
             target = _check_gpu(resolution, request.device or 0)
             request = request.on_gpu(devices.number_of(request.device or 0))

@@ -274,11 +274,12 @@ def test_note_on_changing_shapes_without_onnx(reports, opening):
     """Before 1.24, ONNX Runtime does not name the operators of a model that is all on the GPU."""
     text = reports["free width, without onnx"]["text"]
     assert opening in text and "from x [1, 32, 64, width]" in text
+    assert "shapes='changing'" in text and "That needs onnx (`" in text
 
 
 def keeps_plans_of(count):
     """Return whether a session runs that many shapes again without asking cuDNN for a plan."""
-    session = ortboot.create_session("model.onnx")
+    session = ortboot.create_session("model.onnx", shapes="fixed")
     feeds = [{"x": numpy.ones((1, 32, 64, 2 * n + 2), "float32")} for n in range(count)]
     for feed in feeds:
         session.run(None, feed)

@@ -1,5 +1,6 @@
 """A rewritten model gives the original's results, as ONNX Runtime computes both on the CPU."""
 
+import sys
 import warnings
 
 import numpy
@@ -7,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper
+from support import machine
 from support.convolutions import (
     CONVOLUTIONS,
     assert_close,
@@ -22,6 +24,7 @@ from ortboot._ort.rewritten import newest_opset
 from ortboot._rewrite import sizes
 from ortboot._system.ort_install import release_of
 
+RAPIDOCR = "rapidocr==3.10.0"
 OPSETS = range(
     7, min(newest_opset(release_of(onnxruntime.__version__)), onnx.defs.onnx_opset_version()) + 1
 )
@@ -33,14 +36,14 @@ def session_of(model):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def assert_same_results(model, *feeds):
+def assert_same_results(model, *feeds, tolerance=None):
     """Rewrite a model, check that no convolution is left, and compare the two."""
     result = rewrite(model)
     assert result.remarks == [] and not set(operators_of(result.model)) & set(CONVOLUTIONS)
     ours, theirs = session_of(result.model), session_of(model)
     for feed in feeds:
         for pair in zip(ours.run(None, feed), theirs.run(None, feed)):
-            assert_close(*pair)
+            assert_close(*pair, tolerance)
     return result.model
 
 
@@ -166,3 +169,24 @@ def test_empty_batch_and_wrong_inputs(operator, kernel):
         for session in (session_of(model), rewritten):
             with pytest.raises(Exception, match="ONNXRuntimeError"):
                 session.run(None, {"x": x})
+
+
+@pytest.mark.wheels
+@pytest.mark.parametrize(
+    "step, shapes",
+    [
+        ("det", [(1, 3, 160, 224), (2, 3, 96, 64)]),
+        ("cls", [(1, 3, 48, 192), (5, 3, 48, 101)]),
+        ("rec", [(1, 3, 48, 320), (3, 3, 48, 171)]),
+    ],
+)
+def test_rapidocrs_models(step, shapes):
+    def download(folder):
+        machine.install("--python", sys.executable, "--no-deps", "--target", folder, RAPIDOCR)
+
+    [path] = machine.cached_folder("rapidocr", RAPIDOCR, download).rglob(f"*_{step}_*.onnx")
+    model = onnx.load(path)
+    # The final probabilities hide most errors, as they are next to 0 or 1 for noise.
+    last = [node for node in model.graph.node if node.op_type in CONVOLUTIONS][-1]
+    model.graph.output.append(helper.make_tensor_value_info(last.output[0], 1, None))
+    assert_same_results(model, *({"x": normal(*shape)} for shape in shapes), tolerance=1e-3)

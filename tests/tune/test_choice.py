@@ -8,7 +8,7 @@ import pytest
 from ortboot import OrtbootError
 from ortboot._doctor.report import Copies, Placement
 from ortboot._tune import choice, report, trials
-from ortboot._tune.choice import ON_CPU, PLAIN_GPU, WITH_GRAPH, WITH_NHWC, Result, Timing
+from ortboot._tune.choice import ON_CPU, PLAIN_GPU, REWRITTEN, WITH_GRAPH, WITH_NHWC, Result, Timing
 from ortboot._tune.command import Tuning
 from ortboot._tune.trials import Workload
 
@@ -62,6 +62,16 @@ def test_given_shapes_are_the_ones_in_use(widths):
     [said] = report.notes(timed)
     assert timed.best.candidate == PLAIN_GPU
     assert said.startswith("If the shape keeps changing, the CPU is faster")
+
+
+def test_the_rewritten_model_is_the_advice_for_new_shapes():
+    cpu, gpu = result(ON_CPU, (30, 30, 30), 30), result(PLAIN_GPU, (2, 2, 2), 120)
+    winner, how = report.notes(tuning(cpu, gpu, result(REWRITTEN, (4, 4, 4), 5)))
+    assert "keeps changing, the best is [GPU, rewritten]: 5 ms" in winner and "by itself" in how
+    assert report.call_to_paste(REWRITTEN, "m.onnx", 0).endswith("('m.onnx', shapes='changing')")
+    assert REWRITTEN in choice.candidates_for(
+        Placement({"Conv": 1}, {}, Copies(0, 0)), (1, 32), True
+    )
 
 
 @pytest.mark.parametrize(

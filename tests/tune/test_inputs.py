@@ -204,3 +204,31 @@ def test_other_shapes_leave_an_empty_cache_empty():
     specs = [Input("past", "tensor(float)", ("batch", "seen")), TOKENS[0]]
     [feed] = feeds(specs, "past=1,0", "ids=1,8")
     assert inputs.shapes_of(next(inputs.with_other_shapes(specs, feed))) == ((1, 0), (1, 40))
+
+
+def test_a_dimension_is_given_once_for_every_input():
+    caches = [Input(f"past_{n}", "tensor(float)", ("batch", 2, "past", 4)) for n in range(24)]
+    [first, second] = shapes([*TOKENS, *caches], "ids=1,5", dims=["past=0", " past = 64 "])
+    assert first == ((1, 5), (1, 5), *[(1, 2, 0, 4)] * 24) and second[-1] == (1, 2, 64, 4)
+    assert shapes([IMAGE], dims=["batch=2", "width=7"]) == [((2, 3, 48, 7),)]
+
+
+@pytest.mark.parametrize(
+    "given, dims, words",
+    [
+        ([], ["batch=1"], "Pass --dim width=N or --shape"),
+        ([], ["batch=1", "height=2"], "No input has a dimension named 'height'"),
+        (["1,3,48,9"], ["batch=2"], "--dim"),
+        ([], ["batch=1", "batch=2", *["width=1"] * 3], "not 2 and 3"),
+        ([], ["batch=999999999", "width=999999999"], "more than 1 GiB"),
+    ],
+)
+def test_wrong_dimensions(given, dims, words):
+    assert words in refusal(feeds, [IMAGE], *given, dims=dims)
+
+
+@pytest.mark.parametrize("text", ["batch", "=1", "batch=", "batch=-1", "batch=1.5", "0", "257"])
+def test_what_is_no_dimension_and_no_number_of_threads(text):
+    for parse in (tune.dimension, tune.threads):
+        with pytest.raises(argparse.ArgumentTypeError):
+            parse(text)

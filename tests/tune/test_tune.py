@@ -78,6 +78,7 @@ def test_cpu_wins_and_its_call_runs_where_the_import_needs_cuda(working):
     done = tune(working, "model.onnx", FAKE_RUN="gpu:slow")
     assert done.returncode == 0 and "Once warm, the CPU is" in done.stdout, done.stderr
 
+    assert "ortboot.create_session('model.onnx', device_id='cpu')" in printed_call(done)
     working.write(working.home / "call.py", printed_call(done))
     providers = working.run(lambda: runpy.run_path("call.py")["session"].get_providers())
     assert providers == ["CPUExecutionProvider"]
@@ -113,6 +114,39 @@ def test_random_output_is_not_held_against_the_gpu(working):
     report = json_of(tune(working, "model.onnx", "--json", FAKE_RUN="cpu:slow"))
     assert report["best"]["name"] == "GPU" and "are not compared" in report["notes"][0]
     assert "GPU, no TF32" not in by_name(report)
+    assert {result["distance"] for result in report["results"]} == {None}
+    rows = tune(working, "model.onnx").stdout.splitlines()
+    assert [row.split()[-1] for row in rows if row.startswith(("CPU  ", "GPU  "))] == ["-", "-"]
+
+
+def test_threads_run_the_session_at_once(working):
+    def program():
+        import threading
+
+        from ortboot._tune import choice, trials
+
+        class Session:
+            def run(self, names, feed):
+                if threading.current_thread() is not threading.main_thread() and not met:
+                    met.append(together.wait(timeout=60))
+                return []
+
+        met, together = [], threading.Barrier(3)
+        override(trials, _cpu_session=lambda model: Session(), STEADY_SECONDS=0.01)
+        workload = trials.Workload("m.onnx", [{}], expected=[[]], threads=3)
+        return trials.time_candidate(workload, choice.ON_CPU, 0).steady, sorted(met)
+
+    steady, met = working.run(program)
+    assert steady > 0 and met == [0, 1, 2]
+    models.save(models.absolute(rows="rows"), working)
+    report = json_of(tune(working, "model.onnx", "--json", "--threads=3", "--dim=rows=2"))
+    assert (report["threads"], report["shapes"]) == (3, [{"x": [2, 64]}])
+
+
+def test_without_onnx_the_rewritten_model_is_not_timed_and_a_note_says_so(working):
+    models.save(models.pooling(opset=17, width="width"), working)
+    report = json_of(tune(working, "model.onnx", "--json", "--dim=width=8"))
+    assert "GPU, rewritten" not in by_name(report) and report["notes"][-1].endswith(" onnx")
 
 
 def test_free_dimension_is_a_wrong_call_even_with_no_gpu(working):
