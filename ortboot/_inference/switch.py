@@ -36,7 +36,7 @@ LOAD_SECONDS, LOAD_BYTES_PER_SECOND = 0.6, 200e6
 # A convolution takes a batch, channels and at least one more dimension.
 LEAST_RANK_OF_A_CONVOLUTION = 3
 # Timing a run takes a few microseconds. So after a quick one, some more with plans go untimed.
-QUICK_SECONDS, UNTIMED_RUNS = 0.002, 31
+QUICK_SECONDS, UNTIMED_RUNS = 0.002, 127
 # If new shapes have gone back and forth this often, each of the two models needs its memory.
 MAX_HANDOVERS = 8
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ortboot._rewrite.graphs import Facts
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+WEIGHTS_OUTSIDE_ARENA = "session.use_device_allocator_for_initializers"
 # Protobuf writes a node's operator as the tag of field 4, the name's length, and the name.
 CONVOLUTION = re.compile(b"\x22(?:\x04Conv|\x0dConvTranspose)")
 
@@ -101,7 +102,7 @@ def load(request: SessionRequest, kind: type[Session] | Unfinished | None) -> Se
         raise LeftAlone("it has no convolution")
     with _as_refusal(but_memory=True):
         content, facts = _rewrite(request.model)
-        options = request.sess_options or _without_patterns(runtime.imported().SessionOptions())
+        options = request.sess_options or _frugal(runtime.imported().SessionOptions())
         placement.enable_record(options)
         with ExitStack() as restore:
             if _point_at_data(options, request.model, facts) and request.sess_options:
@@ -128,7 +129,7 @@ def load_twin(source: Source, first: Native, *, rewrite: bool) -> Session:
             raise CannotRewrite(
                 "its sess_options may have replaced its external data (pass shapes='changing')"
             )
-        options = _without_patterns(private.copy_of_options(first))
+        options = _frugal(private.copy_of_options(first))
         _point_at_data(options, source.model, facts)
         with state.gate.shared():
             twin = construct.session(content, options, source.providers)
@@ -191,9 +192,12 @@ def _content_of(model: str | bytes) -> bytes:
     return model if isinstance(model, bytes) else Path(model).read_bytes()
 
 
-def _without_patterns(options: SessionOptions) -> SessionOptions:
-    """Turn off the memory patterns, of which ONNX Runtime would keep one for every shape."""
-    options.enable_mem_pattern = False
+def _frugal(options: SessionOptions) -> SessionOptions:
+    """Make options of ortboot's own take less memory for changing shapes."""
+    options.enable_mem_pattern = False  # ONNX Runtime would keep one for every shape.
+    # Each region of the arena is twice the last, so weights in there would inflate the later ones.
+    if construct.config_entry(options, WEIGHTS_OUTSIDE_ARENA) is None:
+        options.add_session_config_entry(WEIGHTS_OUTSIDE_ARENA, "1")
     return options
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Hashable, Sequence, Union
 
 import numpy
@@ -47,9 +48,18 @@ class Builder:
         is_alone = len(parts) == 1 and isinstance(first, str)
         return str(first) if is_alone else self.add("Concat", *parts, axis=axis)
 
-    def sum(self, total: str | None, term: str) -> str:
-        """Add a term to a total. One Sum of all the terms would keep them all in memory."""
-        return self.add("Add", total, term) if total else term
+    def sum(self, terms: Sequence[str]) -> str:
+        """Add up terms, in such a way that each is computed only when its turn has come.
+
+        Of a node's inputs, ONNX Runtime first computes the one that was written last.
+        """
+        return functools.reduce(functools.partial(self.add, "Add"), terms)
+
+    def unsqueeze(self, x: str, axes: Sequence[int]) -> str:
+        """Insert axes of length 1."""
+        if self.opset >= FIRST_WITH_AXES_INPUT:
+            return self.add("Unsqueeze", x, axes)
+        return self.add("Unsqueeze", x, axes=axes)
 
     def slice(
         self,
@@ -98,11 +108,7 @@ class Builder:
         The batch is the size that Reshape works out, as it can find no other if the batch is empty.
         """
         rows, axes = self.add("Flatten", x, axis=2), list(range(1, len(sizes) + 1))
-        if self.opset >= FIRST_WITH_AXES_INPUT:
-            rows = self.add("Unsqueeze", rows, axes)
-        else:
-            rows = self.add("Unsqueeze", rows, axes=axes)
-        return self.add("Reshape", rows, [-1, *sizes, 0])
+        return self.add("Reshape", self.unsqueeze(rows, axes), [-1, *sizes, 0])
 
     def _constant(self, value: Operand) -> str:
         # Before version 4 of the format, an initializer would have to be an input of the model too.

@@ -20,6 +20,7 @@ from ortboot._rewrite.convolution import Axis, Convolution
 FIRST_WITH_RANGE = 11
 # Slices take a kernel launch for each tap. A Gather and its indexes take about this many in all.
 MAX_SLICES = 4
+ALIGNMENT = 8  # cuBLAS has its quickest kernels for rows of a multiple of so many elements.
 
 
 class Block(NamedTuple):
@@ -37,28 +38,15 @@ def convolve(builder: Builder, conv: Convolution, x: str, weights: str, parts: i
     """Multiply the weights by the patches of the input, which are made in so many parts.
 
     The patches hold the input once for each tap. Only one part of them is in memory at a time.
-    Groups are the better thing to divide, as their results need not be added up.
     """
     is_pointwise = all(axis == Axis(1, 1, axis.dilation, [(0, 0)]) for axis in conv.axes)
     if is_pointwise and conv.groups == len(conv.axes) == 1:
         return builder.add("MatMul", builder.add("Reshape", weights, [0, -1]), x)
 
-    padded, results = _pad(builder, conv, x), []
-    for groups in _divide(conv.groups, parts):
-        channels = _part_of(builder, padded, 1, groups, conv.groups, each=conv.inputs)
-        total = None
-        for taps in _divide(conv.taps, math.ceil(parts / conv.groups)):
-            if len(taps) > 1 and conv.taps > MAX_SLICES and builder.opset >= FIRST_WITH_RANGE:
-                indexes = _indexes(builder, conv, padded, taps)
-                rows = builder.add("Flatten", channels, axis=2)
-                patches = builder.add("Gather", rows, indexes, axis=1)
-            else:
-                patches = _sliced_patches(builder, conv, channels, taps)
-            left = _weights_of(builder, conv, weights, groups, taps)
-            right = builder.as_matrices(patches, len(groups), conv.inputs * len(taps))
-            total = builder.sum(total, builder.add("MatMul", left, right))
-        results.append(str(total))
-    return _as_output(builder, conv, x, builder.concat(results, 1), builder.spatial_shape(patches))
+    padded = _pad(builder, conv, x)
+    gathers = builder.opset >= FIRST_WITH_RANGE and (parts > 1 or conv.taps > MAX_SLICES)
+    form = _by_gathering if gathers else _by_slicing
+    return _as_output(builder, conv, x, *form(builder, conv, padded, weights, parts))
 
 
 def convolve_transposed(builder: Builder, conv: Convolution, x: str, weights: str) -> str:
@@ -72,7 +60,7 @@ def convolve_transposed(builder: Builder, conv: Convolution, x: str, weights: st
     # Each axis grows by this many strides, which is enough for the kernel and for any padding.
     growth = [(axis.span + axis.output_padding - 1) // axis.stride for axis in axes]
 
-    total = None
+    terms = []
     for blocks in itertools.product(*map(_blocks, axes)):
         starts, stops = zip(*((block.taps.start, block.taps.stop) for block in blocks))
         counts = [len(block.taps) for block in blocks]
@@ -83,12 +71,12 @@ def convolve_transposed(builder: Builder, conv: Convolution, x: str, weights: st
         phases, shifts = [block.phase for block in blocks], [block.shift for block in blocks]
         later_phases = [a.stride - phase - count for a, phase, count in zip(axes, phases, counts)]
         later_shifts = [grown - shift for grown, shift in zip(growth, shifts)]
-        term = builder.pad(product, [0, *phases, *shifts], [0, *later_phases, *later_shifts])
-        total = builder.sum(total, term)
+        terms.append(builder.pad(product, [0, *phases, *shifts], [0, *later_phases, *later_shifts]))
 
     order = [0, *(each for index in range(1, rank + 1) for each in (rank + index, index))]
     lengths = builder.add("Mul", builder.add("Add", lengths, growth), [a.stride for a in axes])
-    whole = _as_output(builder, conv, x, builder.add("Transpose", str(total), perm=order), lengths)
+    interleaved = builder.add("Transpose", builder.sum(terms), perm=order)
+    whole = _as_output(builder, conv, x, interleaved, lengths)
     surplus = [
         (grown + 1) * axis.stride - axis.span - axis.output_padding + axis.pads[0][1]
         for axis, grown in zip(axes, growth)
@@ -119,38 +107,69 @@ def _pad(builder: Builder, conv: Convolution, x: str) -> str:
     return builder.add("Pad", x, builder.add("Reshape", pads, [-1]))
 
 
-def _weights_of(
-    builder: Builder, conv: Convolution, weights: str, groups: range, taps: range
-) -> str:
-    """Return the weights of some groups and taps, as [groups, outputs, inputs * taps]."""
-    weights = _part_of(builder, weights, 0, groups, conv.groups, each=conv.outputs)
-    if len(taps) < conv.taps:
-        weights = _part_of(builder, builder.add("Reshape", weights, [0, 0, -1]), 2, taps, conv.taps)
-    return builder.add("Reshape", weights, [len(groups), conv.outputs, -1])
-
-
-def _sliced_patches(builder: Builder, conv: Convolution, x: str, taps: range) -> str:
-    """Return what some taps read, as [batch * channels, taps, *output] or in that order."""
-    if len(taps) > 1:
-        x = builder.add("Reshape", x, [-1, 1, *[0] * len(conv.axes)])
-    kernel = itertools.product(*(range(0, axis.span, axis.dilation) for axis in conv.axes))
-    offsets = itertools.islice(kernel, taps.start, taps.stop)
-    return builder.concat([_read_by(builder, conv, x, 2, each) for each in offsets], axis=1)
-
-
-def _indexes(builder: Builder, conv: Convolution, padded: str, taps: range) -> str:
-    """Return where in a flattened channel some taps read, as [taps, *output]."""
-    axes, zeros = conv.axes, [0] * len(conv.axes)
-    area = builder.add("Gather", builder.add("Shape", builder.add("Flatten", padded, axis=2)), 1)
+def _by_gathering(
+    builder: Builder, conv: Convolution, x: str, weights: str, parts: int
+) -> tuple[str, str]:
+    """Gather the patches for a part of the outputs at a time. Return the result and its lengths."""
+    rows, zeros = builder.add("Flatten", x, axis=2), [0] * len(conv.axes)
+    # These are the indexes of a channel's elements, in the channel's own shape.
+    area = builder.add("Gather", builder.add("Shape", rows), 1)
     area = builder.add("Cast", area, to=TensorProto.INT32)
-    places = builder.add("Range", numpy.array(0, numpy.int32), area, numpy.array(1, numpy.int32))
-    places = builder.add("Reshape", places, builder.spatial_shape(padded))
+    indexes = builder.add("Range", numpy.array(0, numpy.int32), area, numpy.array(1, numpy.int32))
+    indexes = builder.add("Reshape", indexes, builder.spatial_shape(x))
 
-    spans, dilations = [axis.span for axis in axes], [axis.dilation for axis in axes]
-    offsets = builder.slice(places, 0, zeros, spans, dilations)
-    offsets = builder.add("Reshape", offsets, [conv.taps, *[1] * len(axes)])
-    corners = _read_by(builder, conv, places, 0, zeros)
-    return builder.add("Add", _part_of(builder, offsets, 0, taps, conv.taps), corners)
+    # Each tap reads at a fixed offset from the corner of its patch.
+    spans, dilations = [axis.span for axis in conv.axes], [axis.dilation for axis in conv.axes]
+    offsets = builder.add("Reshape", builder.slice(indexes, 0, zeros, spans, dilations), [-1, 1, 1])
+    corners = _read_by(builder, conv, indexes, 0, zeros)
+    lengths, corners = builder.add("Shape", corners), builder.add("Reshape", corners, [-1])
+
+    matrix, products = builder.add("Reshape", weights, [conv.groups, conv.outputs, -1]), []
+    for part in _equal_parts(builder, corners, parts):
+        patches = builder.add("Gather", rows, builder.add("Add", offsets, part), axis=1)
+        patches = builder.add("Reshape", patches, [-1, conv.groups, conv.inputs * conv.taps, 0])
+        products.append(builder.add("MatMul", matrix, patches))
+    if parts == 1:
+        return products[0], lengths
+    # Concat takes time for each position on its axis, so the parts get an axis of their own.
+    joined = builder.concat([builder.unsqueeze(each, [3]) for each in products], axis=3)
+    joined = builder.add("Flatten", joined, axis=3)
+    return builder.add("Slice", joined, [0], builder.add("Shape", corners), [1]), lengths
+
+
+def _equal_parts(builder: Builder, row: str, parts: int) -> list[str]:
+    """Cut a row into parts of one aligned length. The row starts again to fill them up."""
+    if parts == 1:
+        return [row]
+    length, step = builder.add("Shape", row), parts * ALIGNMENT
+    filled = builder.add("Div", builder.add("Add", length, [step - 1]), [step])
+    filled = builder.add("Mul", filled, [step])
+    # This is at least 1 + step / length, and a division by zero would end the process.
+    repeats = builder.add("Div", [step], builder.add("Add", length, [1]))
+    repeats = builder.add("Mul", builder.add("Add", repeats, [1]), [2])
+    row = builder.add("Slice", builder.add("Tile", row, repeats), [0], filled)
+    table = builder.add("Reshape", row, [parts, -1])
+    return [builder.slice(table, 0, [index], [index + 1]) for index in range(parts)]
+
+
+def _by_slicing(
+    builder: Builder, conv: Convolution, x: str, weights: str, parts: int
+) -> tuple[str, str]:
+    """Slice the patches for a part of the taps at a time. Return the result and its lengths."""
+    if conv.taps > 1:  # The taps of each channel are to follow one another.
+        x = builder.add("Reshape", x, [-1, 1, *[0] * len(conv.axes)])
+    offsets = list(itertools.product(*(range(0, axis.span, axis.dilation) for axis in conv.axes)))
+    size, products = math.ceil(conv.taps / parts), []
+    for first in range(0, conv.taps, size):
+        taps = [_read_by(builder, conv, x, 2, each) for each in offsets[first : first + size]]
+        patches, matrix = builder.concat(taps, axis=1), weights
+        if len(taps) < conv.taps:
+            matrix = builder.add("Reshape", matrix, [0, 0, -1])
+            matrix = builder.slice(matrix, 2, [first], [first + size])
+        matrix = builder.add("Reshape", matrix, [conv.groups, conv.outputs, -1])
+        columns = builder.as_matrices(patches, conv.groups, conv.inputs * len(taps))
+        products.append(builder.add("MatMul", matrix, columns))
+    return builder.sum(products), builder.spatial_shape(patches)
 
 
 def _read_by(
@@ -167,17 +186,3 @@ def _blocks(axis: Axis) -> Iterator[Block]:
     for first in range(0, axis.taps, size):
         taps = range(first, min(first + size, axis.taps))
         yield Block(taps, *divmod(first * axis.dilation, axis.stride))
-
-
-def _divide(count: int, parts: int) -> list[range]:
-    """Divide a count into so many even ranges, or into as many as there can be."""
-    bounds = sorted({count * index // parts for index in range(parts + 1)})
-    return [range(start, stop) for start, stop in zip(bounds, bounds[1:])]
-
-
-def _part_of(builder: Builder, x: str, axis: int, part: range, count: int, each: int = 1) -> str:
-    """Return a range of an axis that holds `count` items of `each` elements.
-
-    The last range is left open, so that an input with too many channels is still an error.
-    """
-    return builder.slice(x, axis, [part.start * each], [part.stop % count * each])

@@ -17,6 +17,7 @@ from ortboot._rewrite.graphs import all_graphs, constants_of
 
 # The patches of a convolution may take this many times the memory of the model's largest tensor.
 ROOM_FOR_PATCHES = 1
+MAX_PARTS = 32  # Each takes four kernel launches.
 UNKNOWN = 0.0
 WITHOUT_POSITIONS = ("Global", "Reduce", "Shape", "Size")  # The names of operators start so.
 
@@ -44,7 +45,7 @@ def parts_for(convolutions: Iterable[tuple[Convolution, float]]) -> list[int]:
         patches = conv.groups * conv.inputs * conv.taps / _stride(conv)
         # For all that is known, a convolution without an area has the model's largest tensor.
         ratio = patches * area / largest if area else patches / _largest_tensor(conv)
-        parts.append(math.ceil(ratio / ROOM_FOR_PATCHES))
+        parts.append(min(math.ceil(ratio / ROOM_FOR_PATCHES), MAX_PARTS))
     return parts
 
 
