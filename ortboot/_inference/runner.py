@@ -1,7 +1,7 @@
 """What `run` does for a session of ortboot's.
 
 A runner belongs to a native session, and ends with it. So it must never refer to that, nor to the
-caller's session, and each call brings them along. No run waits for another.
+caller's session, and each call brings them along. No run waits for another to end.
 """
 
 from __future__ import annotations
@@ -13,12 +13,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, 
 
 from numpy import ndarray
 
-from ortboot._data.providers import (
-    CPU,
-    CUDA,
-    DTYPES_BY_ORT_NAME,
-    NEWEST_KNOWN_RELEASE,
-)
+from ortboot._data.providers import CPU, CUDA, DTYPES_BY_ORT_NAME, NEWEST_KNOWN_RELEASE
 from ortboot._errors import Failure, bad_option, is_ort_class, log
 from ortboot._inference import memory
 from ortboot._inference.switch import Switch, may_switch
@@ -174,9 +169,9 @@ class GpuRunner(Runner):
         if self._arena.can_shrink and memory.has_free_sizes(session):
             self._policy = None if self.keeps_memory else memory.ReleasePolicy()
             memory.idle_probe(self.gpu).prepare()
-        self.switch = (
-            Switch(session, request, nodes) if may_switch(session, request, nodes) else None
-        )
+        self.switch = None
+        if may_switch(session, request, nodes):
+            self.switch = Switch(session, request, nodes)
         self.original = Source.of(request) if request.is_to_be_rewritten else None
         self._has_needed_original = False
 
@@ -242,10 +237,9 @@ class GpuRunner(Runner):
         return self._run_on_own_model(call)
 
     def _run_on_own_model(self, call: Call) -> Sequence[Any]:
-        graphs = self.graphs
-        return (
-            graphs.run(call, self._run_without_graph) if graphs else self._run_without_graph(call)
-        )
+        if graphs := self.graphs:
+            return graphs.run(call, self._run_without_graph)
+        return self._run_without_graph(call)
 
     def _run_without_graph(self, call: Call) -> Sequence[Any]:
         outputs = self._run_model(call)

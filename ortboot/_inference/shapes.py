@@ -8,7 +8,6 @@ input it can be slower even than planning. Loading it takes time and memory too.
 from __future__ import annotations
 
 import enum
-import statistics
 from collections import defaultdict, deque
 from typing import Callable, Hashable
 
@@ -50,7 +49,8 @@ class Times:
         """Return whether the rewritten model has been seen to be the quicker."""
         if len(self.original) < SAMPLES or not self.rewritten:
             return False
-        return min(self.rewritten) < statistics.median_low(self.original)
+        # The rewritten model's first runs load kernels. The original's odd run may find a plan.
+        return min(self.rewritten) < sorted(self.original)[(SAMPLES - 1) // 2]
 
 
 class History:

@@ -70,6 +70,7 @@ class Switch:
         self._twin_arena: memory.Arena | None = None
         self._size_limit = math.inf  # The twin has failed on inputs of this size.
         self._has_given_up = self._has_reported = False
+        self._streams = request.streams  # These end after the twin, which has only their addresses.
 
     def may_be_skipped(self, arrays: Mapping[str, Any]) -> bool:
         """Return whether a whole feed of NumPy's arrays may go straight to the original."""
@@ -103,11 +104,8 @@ class Switch:
         route = Route.PLANNED if route is Route.REWRITTEN else route
         if route is not Route.KEPT:
             self._hand_over(Route.PLANNED, call)
-        with (
-            state.gate.shared()
-            if self._is_exhaustive and route is not Route.KEPT
-            else nullcontext()
-        ):
+        will_search = self._is_exhaustive and route is not Route.KEPT
+        with state.gate.shared() if will_search else nullcontext():
             outputs = self._timed(route, shapes, size, on_original, call)
         if failure:  # The original has shown that the call was not to blame.
             self._size_limit = min(size, self._size_limit)
@@ -139,8 +137,8 @@ class Switch:
             if self._twin:
                 log(f"{self._name} has dropped its rewritten model.")
                 self._twin, self._size_limit = None, math.inf
-        with self._lock:
-            self._router.note_unloading()
+                with self._lock:
+                    self._router.note_unloading()
 
     def _timed(
         self, route: Route, shapes: object, size: int, answer: Answer, call: Call
@@ -169,7 +167,8 @@ class Switch:
                 self._report_once(reason)
                 return None
             self._twin_arena, self._twin = memory.Arena(twin, self._gpu), twin
-            self._router.note_loading()
+            with self._lock:
+                self._router.note_loading()
             log(f"{self._name} now has a rewritten model for new shapes.")
             return twin
 
@@ -202,7 +201,10 @@ class Switch:
 
 
 def may_switch(session: Session, request: SessionRequest, nodes: PlacedNodes) -> bool:
-    """Return whether a session could gain by a twin, and its options would not show that."""
+    """Return whether a session could gain by a twin, and nothing would show the switch.
+
+    On CUDA, random nodes without a seed share one generator. On the CPU each has its own.
+    """
     options, unfinished = session.get_session_options(), request.unfinished
     return (
         request.shapes == "auto"
@@ -210,6 +212,7 @@ def may_switch(session: Session, request: SessionRequest, nodes: PlacedNodes) ->
         and CUDA in request.providers
         and session.get_providers() == [CUDA, CPU]
         and (not nodes or _count(nodes) > 0)
+        and not any(node.provider == CPU and node.operator.startswith("Random") for node in nodes)
         and memory.has_free_sizes(session)
         and not memory.has_graph_of_orts(session)
         and not options.use_deterministic_compute

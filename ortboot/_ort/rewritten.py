@@ -80,10 +80,9 @@ def count_convolutions(model: str | bytes) -> int:
     if isinstance(model, bytes):
         return len(CONVOLUTION.findall(model))
     try:
-        with open(model, "rb") as file, mmap.mmap(
-            file.fileno(), 0, access=mmap.ACCESS_READ
-        ) as data:
-            return len(CONVOLUTION.findall(data))
+        with open(model, "rb") as file:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                return len(CONVOLUTION.findall(content))
     except (OSError, ValueError):
         return 0
 

@@ -17,7 +17,7 @@ from ortboot._advice.explain import ExplainFailures, error_for
 from ortboot._data.providers import CUDA, OPTIONS, STREAM_OPTION
 from ortboot._errors import Failure, warn
 from ortboot._libraries.plan import absolute_folders
-from ortboot._ort import options, private, runtime, settings
+from ortboot._ort import options, private, rewritten, runtime, settings
 from ortboot._ort import request as requests
 from ortboot._ort.settings import Settings
 from ortboot._patch import workers
@@ -137,6 +137,8 @@ def install(chosen: Settings) -> None:
             loaded = checks.import_for_any_session(chosen.libraries)
             offers_plugin = loaded.ort.uses_plugin
             _report_problems(loaded, chosen.fallback)
+            if chosen.shapes == "changing":  # Workers that are forked then need not import it.
+                rewritten.import_early()
         from ortboot._session import session
 
     with _lock:

@@ -75,13 +75,15 @@ def open_on_gpu(request: SessionRequest) -> Session:
         isolated.validate(request)
 
     with checks.checked_gpu(request) as request:
+        refusal = None
         try:
             session, nodes = _load_freeing_memory(request)
         except CannotRewrite as reason:
-            failures.release_frames(reason)
+            refusal = type(reason)(*reason.args)  # This has no frames, which may hold a session.
+        if refusal:
             request = request._replace(shapes="fixed")
             session, nodes = _load_freeing_memory(request)
-            reason.report(describe(request.model))
+            refusal.report(describe(request.model))
     return _finish(session, request, nodes)
 
 

@@ -1,10 +1,11 @@
 """Rewritten models on a real GPU, compared with the originals on the CPU."""
 
 import gc
-import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
+import onnx
 import pytest
 from onnx import TensorProto, helper
 from support import models
@@ -48,7 +49,7 @@ def test_generated_convolutions(gpu):
         from ortboot._system.ort_install import installed_release
 
         _, warned = watch()
-        opsets, count = range(7, min(newest_opset(installed_release()), 26) + 1), 0
+        opsets, count = range(7, newest_opset(installed_release()) + 1), 0
         for seed in range(300):
             model, feeds = generated(seed, opsets)
             if not may_stay(model):
@@ -72,10 +73,17 @@ def test_real_models(gpu, exported, name):
         session, reference = ortboot.create_session(path, shapes="changing"), on_cpu(path)
         for batch, height, width in ((1, 64, 96), (3, 160, 128), (1, 256, 320)):
             check(session, reference, normal(batch, 3, height, width), tolerance=0.01)
-        return warned, session.run(None, {"x": normal(0, 3, 64, 64)})[0].shape[0] if is_unet else 0
+        return warned
 
-    is_unet = name == "unet"
-    assert gpu.run(program) == [[], 0]
+    assert gpu.run(program) == []
+
+
+def test_an_empty_batch(deep):
+    def program():
+        session = ortboot.create_session("model.onnx", shapes="changing")
+        return session.run(None, {"x": normal(0, 4, 5, 6)})[0].shape
+
+    assert deep.run(program) == [0, 4, 5, 6]
 
 
 def test_new_shapes_are_rewritten_and_one_that_returns_is_planned(deep):
@@ -110,6 +118,24 @@ def test_inner_shapes_that_follow_the_values(gpu):
     )
     models.save(model, gpu)
     assert gpu.run(program)[-8:] == ["REWRITTEN"] * 8
+
+
+def test_random_numbers_carry_on_across_the_switch(deep):
+    def program():
+        ortboot.preload()
+        import onnxruntime
+
+        onnxruntime.set_seed(7)
+        taken, session = routes(), ortboot.create_session("model.onnx", shapes=os.environ["SHAPES"])
+        draws = [session.run(["noise"], {"x": normal(1, 4, 2, width)})[0] for width in (3, 4, 5)]
+        return [each.tolist() for each in draws], taken
+
+    model = onnx.load(deep.home / "model.onnx")
+    model.graph.node.append(helper.make_node("RandomNormalLike", ["y"], ["noise"]))
+    model.graph.output.append(helper.make_tensor_value_info("noise", TensorProto.FLOAT, None))
+    models.save(model, deep)
+    (ours, taken), (theirs, _) = (deep.run(program, SHAPES=each) for each in ("auto", "fixed"))
+    assert ours == theirs and taken[1:] == ["REWRITTEN"] * 2
 
 
 @pytest.mark.parametrize("search", ["HEURISTIC", "EXHAUSTIVE"])
@@ -186,7 +212,7 @@ def test_memory_of_the_twin_is_given_back(deep):
         ortboot.release_memory(session)
         run_and_measure()
         run_and_measure(3001)
-        run_and_measure(*itertools.islice(itertools.count(12), 40))
+        run_and_measure(*range(12, 52))
         session = None
         gc.collect()
         return [held[0] - each for each in (*held[1:], free_mib())]

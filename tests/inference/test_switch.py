@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import sys
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,7 +98,7 @@ def test_no_node_moves_to_the_cpu_at_any_opset(provider):
         from ortboot._system.ort_install import installed_release
 
         _, warned = watch()
-        for opset in range(7, min(newest_opset(installed_release()), 26) + 1):
+        for opset in range(7, newest_opset(installed_release()) + 1):
             for seed in range(6 * opset, 6 * opset + 6):
                 model, _ = generated(seed, [opset])
                 if may_stay(model):
@@ -167,6 +168,18 @@ def test_a_seed_leaves_the_session_alone(provider):
     create = lambda: ortboot.create_session("model.onnx")  # noqa: E731
     taken, warned, log = provider.run(lambda: outcome_of(create))
     assert "REWRITTEN" not in taken and warned == [] and "its Dropout has a seed" in log
+
+
+def test_a_bad_model_has_its_own_error_and_no_warning(provider):
+    def program():
+        _, warned = watch()
+        try:
+            ortboot.create_session("model.onnx", shapes="changing")
+        except ortboot.OrtbootError as error:
+            return error.code, "Rewrite" in traceback.format_exc(), warned
+
+    (provider.home / "model.onnx").write_bytes(stack(LAYERS).SerializeToString()[:-40])
+    assert provider.run(program) == ["bad-model", False, []]
 
 
 def test_the_twin_has_the_options_as_they_were(deep):
