@@ -63,10 +63,20 @@ def open_session(request: SessionRequest) -> Session:
         if may_fall_back(request.fallback, failure):
             return _fall_back(request, failure)
         raise
+    except CannotRewrite as reason:
+        refusal = type(reason)(*reason.args)  # This has no frames, which may hold a session.
+    session = open_session(request._replace(shapes="fixed"))
+    if construct.is_on_cuda(session):
+        refusal.report(describe(request.model))
+    return session
 
 
 def open_on_gpu(request: SessionRequest) -> Session:
-    """Create a session on CUDA that has passed every check."""
+    """Create a session on CUDA that has passed every check.
+
+    Raises:
+        CannotRewrite: The request has `shapes="changing"`, and the original has to answer.
+    """
     # Whatever has killed one child would kill this process too.
     is_at_risk = state.child_has_crashed and (request.validate or request.fallback)
     if request.validate == "isolated" or is_at_risk:
@@ -75,15 +85,13 @@ def open_on_gpu(request: SessionRequest) -> Session:
         isolated.validate(request)
 
     with checks.checked_gpu(request) as request:
-        refusal = None
+        for_ort = request.for_ort(runtime.release())
         try:
-            session, nodes = _load_freeing_memory(request)
-        except CannotRewrite as reason:
-            refusal = type(reason)(*reason.args)  # This has no frames, which may hold a session.
-        if refusal:
-            request = request._replace(shapes="fixed")
-            session, nodes = _load_freeing_memory(request)
-            refusal.report(describe(request.model))
+            session, nodes = _load(for_ort)
+        except Failure as failure:
+            if not failures.is_out_of_memory(failure):
+                raise
+            session, nodes = _load_after_freeing(for_ort, failure)
     return _finish(session, request, nodes)
 
 
@@ -210,17 +218,11 @@ def _load(request: SessionRequest) -> tuple[Session, PlacedNodes]:
     return session, placement.recorded_nodes(session) if request.may_use_gpu else []
 
 
-def _load_freeing_memory(request: SessionRequest) -> tuple[Session, PlacedNodes]:
-    """Load on the GPU. If that is full, try with its caches empty, and then with no twins left."""
-    request = request.for_ort(runtime.release())
-    try:
-        return _load(request)
-    except Failure as failure:
-        if not failures.is_out_of_memory(failure):
-            raise
-        from ortboot._inference import runner
+def _load_after_freeing(request: SessionRequest, lack: Failure) -> tuple[Session, PlacedNodes]:
+    """Try again with the caches on the GPU empty, and at last with the twins of sessions gone."""
+    from ortboot._inference import runner
 
-        runner.free_memory(request.gpu, failure)
+    runner.free_memory(request.gpu, lack)
     try:
         return _load(request)
     except Failure as failure:

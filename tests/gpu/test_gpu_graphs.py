@@ -60,7 +60,7 @@ def test_real_models_with_shapes_in_turn(gpu, exported, name):
         import numpy
 
         messages, warned = watch()
-        session, plain = graph_session(path), ortboot.create_session(path)
+        session, plain = graph_session(path), ortboot.create_session(path, shapes="fixed")
         random = numpy.random.default_rng(0)
         # There are more shapes than ONNX Runtime keeps plans for, and the largest comes late.
         for sizes in (range(9, 0, -1), range(9, 0, -1), [10, 9]):
@@ -296,7 +296,7 @@ def test_kernel_that_was_compiled_with_its_plan_outlives_other_shapes(gpu):
         for feed in feeds:
             assert all(session.run(None, feed) for _ in range(3))
         results = [session.run(None, feed)[0] for feed in feeds]
-        plain = ortboot.create_session("model.onnx", provider_options=options)
+        plain = ortboot.create_session("model.onnx", provider_options=options, shapes="fixed")
         pairs = zip(results, (plain.run(None, feed)[0] for feed in feeds))
         return all(numpy.allclose(*pair, rtol=0.01) for pair in pairs)
 

@@ -11,7 +11,9 @@ from .process import told
 
 
 def graph_session(model="model.onnx", **options):
-    return ortboot.create_session(model, provider_options={"enable_cuda_graph": True, **options})
+    """Return a session with graphs, in which no rewritten model takes the new shapes."""
+    options = {"enable_cuda_graph": True, **options}
+    return ortboot.create_session(model, provider_options=options, shapes="fixed")
 
 
 def watch():
