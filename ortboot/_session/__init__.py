@@ -1,1 +1,1 @@
-"""Opening an ONNX Runtime session on the GPU. Start reading at `create.open_on_gpu`."""
+"""Opening an ONNX Runtime session on the GPU. Start reading at `open.open_session`."""
