@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from typing import Any, Hashable, Sequence, Union
 
 import numpy
@@ -23,6 +24,7 @@ class Builder:
         self._prefix = ""
         self._nodes: list[NodeProto] = []
         self._outputs: dict[Hashable, str] = {}
+        self._uses: Counter[str] = Counter()
 
     def begin(self, output: str) -> None:
         """Start on the nodes that are to compute a value, after which they are named."""
@@ -41,6 +43,15 @@ class Builder:
         inputs = [each if isinstance(each, str) else self._constant(each) for each in operands]
         key = operator, *inputs, repr(attributes)
         return self._outputs.get(key) or self._write(key, operator, inputs, attributes)
+
+    def unshared(self, x: str) -> str:
+        """Return a tensor itself the first time, and after that a copy that is like no other.
+
+        ONNX Runtime merges equal nodes. For two convolutions of one input, it would keep all the
+        parts that the first has made until the second has had them.
+        """
+        self._uses[x] += 1
+        return self.slice(x, 0, [0], [END + 1 - self._uses[x]])
 
     def concat(self, parts: Sequence[Operand], axis: int) -> str:
         """Join any number of tensors."""

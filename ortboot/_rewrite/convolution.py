@@ -25,6 +25,11 @@ class Weights(NamedTuple):
     element_type: int
     shape: Sequence[int]
 
+    @property
+    def is_known(self) -> bool:
+        """Whether all its sizes are."""
+        return min(self.shape, default=0) > 0
+
 
 class Axis(NamedTuple):
     """One spatial axis of a convolution.
@@ -67,7 +72,7 @@ def read(node: NodeProto, weights: Weights | None, opset: int) -> Convolution:
     Raises:
         MustStay: The node has something that the rewrite does not know how to keep.
     """
-    if weights is None or not weights.shape or min(weights.shape) < 1:
+    if weights is None or not weights.is_known:
         raise MustStay("the shape of its weights is not known before a run")
     if weights.element_type not in ELEMENT_TYPES:
         raise MustStay("its type is neither float32 nor float16")

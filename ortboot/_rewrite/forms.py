@@ -56,6 +56,7 @@ def convolve_transposed(builder: Builder, conv: Convolution, x: str, weights: st
     more than a stride, so that no product is larger than the output.
     """
     axes, rank, lengths = conv.axes, len(conv.axes), builder.spatial_shape(x)
+    strides = [axis.stride for axis in axes]
     matrices = builder.as_matrices(x, conv.groups, conv.inputs)
     # Each axis grows by this many strides, which is enough for the kernel and for any padding.
     growth = [(axis.span + axis.output_padding - 1) // axis.stride for axis in axes]
@@ -63,20 +64,20 @@ def convolve_transposed(builder: Builder, conv: Convolution, x: str, weights: st
     terms = []
     for blocks in itertools.product(*map(_blocks, axes)):
         starts, stops = zip(*((block.taps.start, block.taps.stop) for block in blocks))
-        counts = [len(block.taps) for block in blocks]
         matrix = builder.slice(weights, 2, starts, stops)
         matrix = builder.add("Reshape", matrix, [conv.groups, conv.inputs, -1])
         product = builder.add("MatMul", builder.add("Transpose", matrix, perm=[0, 2, 1]), matrices)
-        product = builder.add("Reshape", product, builder.concat([[-1, *counts], lengths], 0))
-        phases, shifts = [block.phase for block in blocks], [block.shift for block in blocks]
-        later_phases = [a.stride - phase - count for a, phase, count in zip(axes, phases, counts)]
-        later_shifts = [grown - shift for grown, shift in zip(growth, shifts)]
-        terms.append(builder.pad(product, [0, *phases, *shifts], [0, *later_phases, *later_shifts]))
+        planes = _with_all_phases(builder, product, blocks, strides)
+        planes = builder.add("Reshape", planes, builder.concat([[-1, 1], lengths], axis=0))
+        shifts = [block.shift for block in blocks]
+        rest = [grown - shift for grown, shift in zip(growth, shifts)]
+        terms.append(builder.pad(planes, [0, 0, *shifts], [0, 0, *rest]))
 
+    lengths = builder.add("Add", lengths, growth)
+    total = builder.add("Reshape", builder.sum(terms), builder.concat([[-1, *strides], lengths], 0))
     order = [0, *(each for index in range(1, rank + 1) for each in (rank + index, index))]
-    lengths = builder.add("Mul", builder.add("Add", lengths, growth), [a.stride for a in axes])
-    interleaved = builder.add("Transpose", builder.sum(terms), perm=order)
-    whole = _as_output(builder, conv, x, interleaved, lengths)
+    interleaved = builder.add("Transpose", total, perm=order)
+    whole = _as_output(builder, conv, x, interleaved, builder.add("Mul", lengths, strides))
     surplus = [
         (grown + 1) * axis.stride - axis.span - axis.output_padding + axis.pads[0][1]
         for axis, grown in zip(axes, growth)
@@ -147,7 +148,7 @@ def _equal_parts(builder: Builder, row: str, parts: int) -> list[str]:
     # This is at least 1 + step / length, and a division by zero would end the process.
     repeats = builder.add("Div", [step], builder.add("Add", length, [1]))
     repeats = builder.add("Mul", builder.add("Add", repeats, [1]), [2])
-    row = builder.add("Slice", builder.add("Tile", row, repeats), [0], filled)
+    row = builder.add("Slice", builder.add("Tile", builder.unshared(row), repeats), [0], filled)
     table = builder.add("Reshape", row, [parts, -1])
     return [builder.slice(table, 0, [index], [index + 1]) for index in range(parts)]
 
@@ -156,6 +157,8 @@ def _by_slicing(
     builder: Builder, conv: Convolution, x: str, weights: str, parts: int
 ) -> tuple[str, str]:
     """Slice the patches for a part of the taps at a time. Return the result and its lengths."""
+    if parts > 1:
+        x = builder.unshared(x)
     if conv.taps > 1:  # The taps of each channel are to follow one another.
         x = builder.add("Reshape", x, [-1, 1, *[0] * len(conv.axes)])
     offsets = list(itertools.product(*(range(0, axis.span, axis.dilation) for axis in conv.axes)))
@@ -178,6 +181,23 @@ def _read_by(
     """Return the elements that the tap at some offset in the kernel reads, one for each output."""
     ends = [start + 1 - axis.span for start, axis in zip(offset, conv.axes)]
     return builder.slice(x, first_axis, offset, ends, [axis.stride for axis in conv.axes])
+
+
+def _with_all_phases(
+    builder: Builder, product: str, blocks: Sequence[Block], strides: Sequence[int]
+) -> str:
+    """Give a product rows of zeros for the phases that its blocks lack.
+
+    It goes axis by axis, because CUDA's Pad is many times as quick on the last two of four axes.
+    """
+    rows = 1  # One phase of the present axis has so many.
+    for block, stride in reversed(list(zip(blocks, strides))):
+        before, after = block.phase, stride - block.phase - len(block.taps)
+        if before or after:
+            product = builder.add("Reshape", product, [-1, 1, len(block.taps) * rows, 0])
+            product = builder.pad(product, [0, 0, before * rows, 0], [0, 0, after * rows, 0])
+        rows *= stride
+    return product
 
 
 def _blocks(axis: Axis) -> Iterator[Block]:

@@ -41,7 +41,7 @@ def rewrite(content: bytes) -> Rewritten:
     facts = graphs.facts_of(model)
     opset = facts.opset
     found = list(_find(model.graph, model.graph, {}))
-    if any(each.weights is None or not each.weights.shape for each in found):
+    if any(not (each.weights and each.weights.is_known) for each in found):
         found = list(_find(model.graph, graphs.with_inferred_types(model), {}))
 
     chosen: list[tuple[Found, Convolution]] = []

@@ -17,7 +17,7 @@ import onnx
 import pytest
 from onnx import helper
 from support import models, stub_cuda
-from support.convolutions import generated, may_stay, stack
+from support.convolutions import generated, may_stay, model_of, normal, stack
 from support.inside import attempt, override
 from support.process import told
 from support.running import free_mib, routes, save_as_ort, watch
@@ -346,6 +346,28 @@ def test_memory_is_handed_over_given_back_and_ends_with_the_session(deep):
     assert min(held["original"], held["twin"], held["twin again"]) > 120, held
     assert max(held["handed over"], held["released"], held["small runs"]) < 40, held
     assert is_dropped and has_ended and left == 0
+
+
+@pytest.mark.parametrize("opset", [9, 17])
+@pytest.mark.parametrize("kind", ["dense", "depthwise", "gated", "transposed"])
+def test_a_rewritten_model_takes_few_times_its_largest_tensor(provider, kind, opset):
+    def program():
+        session = ortboot.create_session("model.onnx", provider_options=exact, shapes="changing")
+        before = free_mib()
+        session.run(None, {"x": numpy.ones((1, 16, 512, 512), "float32")})
+        return (before - free_mib()) / 16
+
+    exact = {"arena_extend_strategy": "kSameAsRequested"}
+    operator, group = (
+        "ConvTranspose" if kind == "transposed" else "Conv",
+        16 if kind == "depthwise" else 1,
+    )
+    names = "ab" if kind == "gated" else "a"
+    nodes = [helper.make_node(operator, ["x", each.upper()], [each], group=group) for each in names]
+    nodes.append(helper.make_node("Mul", [names[0], names[-1]], ["y"]))
+    weights = {each.upper(): normal(16, 16 // group, 5, 5, seed=ord(each)) for each in names}
+    models.save(model_of(nodes, {"x": [1, 16, "height", "width"]}, weights, opset), provider)
+    assert 1 < provider.run(program) < 10  # All the patches at once would take 25.
 
 
 @pytest.mark.parametrize("search", ["HEURISTIC", "EXHAUSTIVE"])
