@@ -164,7 +164,7 @@ def _rewrite(model: str | bytes) -> tuple[bytes, Facts]:
         raise CannotRewrite(f"onnx is missing (`{for_this_shell(command_to_install('onnx'))}`)")
     from ortboot._rewrite.model import rewrite
 
-    content, replaced, remarks, facts = rewrite(_content_of(model))
+    content, replaced, remarks, facts = rewrite(_content_of(model), runtime.release())
     if facts.opset > (newest := newest_opset(runtime.release())):
         raise CannotRewrite(
             f"its opset is {facts.opset}, and this ONNX Runtime has the kernels for a rewrite only "

@@ -17,10 +17,13 @@ FIRST_WITH_SLICE_INPUTS, FIRST_WITH_PAD_INPUTS, FIRST_WITH_AXES_INPUT = 10, 11, 
 
 
 class Builder:
-    """Collects the nodes of one graph. A node that is asked for twice is written once."""
+    """Collects the nodes of one graph. A node that is asked for twice is written once.
 
-    def __init__(self, opset: int) -> None:
-        self.opset = opset
+    `broadcasts_to_empty` says whether the MatMul that will run them can take an empty batch.
+    """
+
+    def __init__(self, opset: int, broadcasts_to_empty: bool) -> None:
+        self.opset, self._broadcasts_to_empty = opset, broadcasts_to_empty
         self._prefix = ""
         self._nodes: list[NodeProto] = []
         self._outputs: dict[Hashable, str] = {}
@@ -43,6 +46,12 @@ class Builder:
         inputs = [each if isinstance(each, str) else self._constant(each) for each in operands]
         key = operator, *inputs, repr(attributes)
         return self._outputs.get(key) or self._write(key, operator, inputs, attributes)
+
+    def for_batch_of(self, x: str, weights: str) -> str:
+        """Return weights whose first axis is 1 in a form that MatMul takes for any batch of `x`."""
+        if self._broadcasts_to_empty or self.opset < FIRST_WITH_SLICE_INPUTS:
+            return weights
+        return self.add("Slice", weights, [0], self.batch(x))  # This is empty if the batch is.
 
     def unshared(self, x: str) -> str:
         """Return a tensor itself the first time, and after that a copy that is like no other.

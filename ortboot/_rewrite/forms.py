@@ -41,7 +41,8 @@ def convolve(builder: Builder, conv: Convolution, x: str, weights: str, parts: i
     """
     is_pointwise = all(axis == Axis(1, 1, axis.dilation, [(0, 0)]) for axis in conv.axes)
     if is_pointwise and conv.groups == len(conv.axes) == 1:
-        return builder.add("MatMul", builder.add("Reshape", weights, [0, -1]), x)
+        matrix = builder.add("Reshape", weights, [1, conv.outputs, -1])
+        return builder.add("MatMul", builder.for_batch_of(x, matrix), x)
 
     padded = _pad(builder, conv, x)
     gathers = builder.opset >= FIRST_WITH_RANGE and (parts > 1 or conv.taps > MAX_SLICES)
@@ -65,8 +66,9 @@ def convolve_transposed(builder: Builder, conv: Convolution, x: str, weights: st
     for blocks in itertools.product(*map(_blocks, axes)):
         starts, stops = zip(*((block.taps.start, block.taps.stop) for block in blocks))
         matrix = builder.slice(weights, 2, starts, stops)
-        matrix = builder.add("Reshape", matrix, [conv.groups, conv.inputs, -1])
-        product = builder.add("MatMul", builder.add("Transpose", matrix, perm=[0, 2, 1]), matrices)
+        matrix = builder.add("Reshape", matrix, [1, conv.groups, conv.inputs, -1])
+        matrix = builder.for_batch_of(x, builder.add("Transpose", matrix, perm=[0, 1, 3, 2]))
+        product = builder.add("MatMul", matrix, matrices)
         planes = _with_all_phases(builder, product, blocks, strides)
         planes = builder.add("Reshape", planes, builder.concat([[-1, 1], lengths], axis=0))
         shifts = [block.shift for block in blocks]
@@ -125,7 +127,7 @@ def _by_gathering(
     corners = _read_by(builder, conv, indexes, 0, zeros)
     lengths, corners = builder.add("Shape", corners), builder.add("Reshape", corners, [-1])
 
-    matrix, products = builder.add("Reshape", weights, [conv.groups, conv.outputs, -1]), []
+    matrix, products = _as_matrix(builder, conv, weights, x), []
     for part in _equal_parts(builder, corners, parts):
         patches = builder.add("Gather", rows, builder.add("Add", offsets, part), axis=1)
         patches = builder.add("Reshape", patches, [-1, conv.groups, conv.inputs * conv.taps, 0])
@@ -157,22 +159,27 @@ def _by_slicing(
     builder: Builder, conv: Convolution, x: str, weights: str, parts: int
 ) -> tuple[str, str]:
     """Slice the patches for a part of the taps at a time. Return the result and its lengths."""
-    if parts > 1:
-        x = builder.unshared(x)
+    planes = builder.unshared(x) if parts > 1 else x
     if conv.taps > 1:  # The taps of each channel are to follow one another.
-        x = builder.add("Reshape", x, [-1, 1, *[0] * len(conv.axes)])
+        planes = builder.add("Reshape", planes, [-1, 1, *[0] * len(conv.axes)])
     offsets = list(itertools.product(*(range(0, axis.span, axis.dilation) for axis in conv.axes)))
     size, products = math.ceil(conv.taps / parts), []
     for first in range(0, conv.taps, size):
-        taps = [_read_by(builder, conv, x, 2, each) for each in offsets[first : first + size]]
+        taps = [_read_by(builder, conv, planes, 2, each) for each in offsets[first : first + size]]
         patches, matrix = builder.concat(taps, axis=1), weights
         if len(taps) < conv.taps:
             matrix = builder.add("Reshape", matrix, [0, 0, -1])
             matrix = builder.slice(matrix, 2, [first], [first + size])
-        matrix = builder.add("Reshape", matrix, [conv.groups, conv.outputs, -1])
+        matrix = _as_matrix(builder, conv, matrix, x)
         columns = builder.as_matrices(patches, conv.groups, conv.inputs * len(taps))
         products.append(builder.add("MatMul", matrix, columns))
     return builder.sum(products), builder.spatial_shape(patches)
+
+
+def _as_matrix(builder: Builder, conv: Convolution, weights: str, x: str) -> str:
+    """Return weights as [1, groups, outputs, inputs * taps], to multiply patches of `x` by."""
+    matrix = builder.add("Reshape", weights, [1, conv.groups, conv.outputs, -1])
+    return builder.for_batch_of(x, matrix)
 
 
 def _read_by(

@@ -8,6 +8,7 @@ from typing import Iterator, Mapping, NamedTuple
 from onnx import GraphProto, ModelProto, NodeProto
 
 from ortboot._data.providers import PLANNED_OPERATORS
+from ortboot._data.releases import FIRST_TO_BROADCAST_TO_EMPTY
 from ortboot._rewrite import convolution, forms, graphs, sizes
 from ortboot._rewrite.builder import Builder
 from ortboot._rewrite.convolution import Convolution, MustStay, Weights
@@ -32,10 +33,11 @@ class Found(NamedTuple):
     weights: Weights | None
 
 
-def rewrite(content: bytes) -> Rewritten:
+def rewrite(content: bytes, release: tuple[int, ...]) -> Rewritten:
     """Return a model that gives the same results without Conv and ConvTranspose.
 
-    Only those nodes change. Both models are serialised, which saves a copy of the weights.
+    Only those nodes change, into ones that suit that release of ONNX Runtime. Both models are
+    serialised, which saves a copy of the weights.
     """
     model = ModelProto.FromString(content)
     facts = graphs.facts_of(model)
@@ -55,7 +57,8 @@ def rewrite(content: bytes) -> Rewritten:
 
     areas = sizes.areas_of(model.graph)
     parts = sizes.parts_for((conv, areas.get(each.node.input[0], 0)) for each, conv in chosen)
-    builders = {id(each.graph): Builder(opset) for each in found}
+    broadcasts = release >= FIRST_TO_BROADCAST_TO_EMPTY
+    builders = {id(each.graph): Builder(opset, broadcasts) for each in found}
     replacements = [
         (each, _nodes_for(builders[id(each.graph)], each.node, conv, count))
         for (each, conv), count in zip(chosen, parts)

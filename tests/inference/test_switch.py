@@ -118,6 +118,19 @@ def test_no_node_moves_to_the_cpu_at_any_opset(provider):
     assert provider.run(program) == []
 
 
+@every_release
+def test_an_empty_batch(provider):
+    def program():
+        for seed in range(40):
+            model, [feed, *_] = generated(seed, [11, 17])
+            if not may_stay(model):
+                session = ortboot.create_session(model, shapes="changing")
+                [one], [none] = (session.run(None, {"x": feed["x"][:count]}) for count in (1, 0))
+                assert none.shape == (0, *one.shape[1:]), seed
+
+    provider.run(program)
+
+
 def test_one_shape_imports_and_loads_nothing(deep):
     def program():
         session = ortboot.create_session("model.onnx")

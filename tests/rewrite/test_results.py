@@ -13,6 +13,7 @@ from support.convolutions import (
     CONVOLUTIONS,
     assert_close,
     generated,
+    is_wrong_before_1_20,
     may_stay,
     model_of,
     normal,
@@ -24,10 +25,9 @@ from ortboot._ort.rewritten import newest_opset
 from ortboot._rewrite import sizes
 from ortboot._system.ort_install import release_of
 
+RELEASE = release_of(onnxruntime.__version__)
 RAPIDOCR = "rapidocr==3.10.0"
-OPSETS = range(
-    7, min(newest_opset(release_of(onnxruntime.__version__)), onnx.defs.onnx_opset_version()) + 1
-)
+OPSETS = range(7, min(newest_opset(RELEASE), onnx.defs.onnx_opset_version()) + 1)
 
 
 def session_of(model):
@@ -36,9 +36,9 @@ def session_of(model):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def assert_same_results(model, *feeds, tolerance=None):
+def assert_same_results(model, *feeds, tolerance=None, release=None):
     """Rewrite a model, check that no convolution is left, and compare the two."""
-    result = rewrite(model)
+    result = rewrite(model, release)
     assert result.remarks == [] and not set(operators_of(result.model)) & set(CONVOLUTIONS)
     ours, theirs = session_of(result.model), session_of(model)
     for feed in feeds:
@@ -53,9 +53,11 @@ def test_generated_convolutions(first_seed, room, monkeypatch):
     monkeypatch.setattr(sizes, "ROOM_FOR_PATCHES", room)
     for seed in range(first_seed, first_seed + 150):
         model, feeds = generated(seed, OPSETS)
+        if RELEASE < (1, 20) and is_wrong_before_1_20(model):
+            continue
         if not may_stay(model) or rewrite(model).replaced:
             print(f"seed {seed}: {helper.printable_node(model.graph.node[-1])}")
-            assert_same_results(model, *feeds)
+            assert_same_results(model, *feeds, release=(1, 27) if seed % 3 else (1, 32))
 
 
 def test_onnxs_own_node_tests():
@@ -67,6 +69,7 @@ def test_onnxs_own_node_tests():
     cases = [case for case in cases if operators_of(case.model) in (["Conv"], ["ConvTranspose"])]
     assert len(cases) >= 15
     for case in cases:
+        case.model.opset_import[0].version = min(case.model.opset_import[0].version, OPSETS[-1])
         result, [(inputs, [expected])] = rewrite(case.model), case.data_sets
         has_output_shape = "output_shape" in [
             each.name for each in case.model.graph.node[0].attribute

@@ -8,6 +8,7 @@ import numpy
 from onnx import ModelProto, helper, numpy_helper
 
 from ortboot._rewrite import model as rewriting
+from ortboot._system.ort_install import installed_release
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 # Rounding to float16 loses up to 0.0005 in each sum, and there are several.
@@ -28,9 +29,9 @@ def model_of(nodes, inputs, weights=(), opset=17, outputs=("y",), dtype="float32
     return helper.make_model(graph, opset_imports=opsets, **{"ir_version": 8, **more})
 
 
-def rewrite(model):
+def rewrite(model, release=None):
     """Return the result of rewriting a ModelProto, with the new one as `model`."""
-    result = rewriting.rewrite(model.SerializeToString())
+    result = rewriting.rewrite(model.SerializeToString(), release or installed_release())
     return SimpleNamespace(model=ModelProto.FromString(result.content), **result._asdict())
 
 
@@ -103,6 +104,13 @@ def may_stay(model):
     is_strided = max(given.get("strides", [1])) > 1
     is_same = given["auto_pad"].startswith(b"SAME")
     return is_same and is_strided and (opset < 11 or node.op_type == "ConvTranspose")
+
+
+def is_wrong_before_1_20(model):
+    """Return whether a generated model has automatic padding that old releases make negative."""
+    node = model.graph.node[-1]
+    given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return given["auto_pad"].startswith(b"SAME") and max(given.get("strides", [1])) > 2
 
 
 def assert_close(ours, theirs, tolerance=None):
