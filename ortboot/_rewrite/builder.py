@@ -27,6 +27,7 @@ class Builder:
         self._prefix = ""
         self._nodes: list[NodeProto] = []
         self._outputs: dict[Hashable, str] = {}
+        self._firsts: dict[Hashable, str] = {}
         self._uses: Counter[str] = Counter()
 
     def begin(self, output: str) -> None:
@@ -122,13 +123,13 @@ class Builder:
         """Return the size of a tensor's first axis, in a list of one."""
         return self.slice(self.add("Shape", x), 0, [0], [1])
 
-    def as_matrices(self, x: str, *sizes: int) -> str:
-        """Reshape a tensor to [batch, *sizes, positions], with its spatial axes in the last.
+    def area(self, x: str) -> str:
+        """Return the product of a tensor's spatial lengths, in a list of one."""
+        return self.slice(self.add("Shape", self.add("Flatten", x, axis=2)), 0, [1], [END])
 
-        The batch is the size that Reshape works out, as it can find no other if the batch is empty.
-        """
-        rows, axes = self.add("Flatten", x, axis=2), list(range(1, len(sizes) + 1))
-        return self.add("Reshape", self.unsqueeze(rows, axes), [-1, *sizes, 0])
+    def first_for(self, key: Hashable, value: str) -> str:
+        """Return the value that was first given with a key."""
+        return self._firsts.setdefault(key, value)
 
     def _constant(self, value: Operand) -> str:
         # Before version 4 of the format, an initializer would have to be an input of the model too.

@@ -65,6 +65,13 @@ class Convolution(NamedTuple):
         """The number of elements in the kernel."""
         return math.prod(axis.taps for axis in self.axes)
 
+    @property
+    def keeps_lengths(self) -> bool:
+        """Whether the output has the spatial lengths of the input."""
+        return not self.is_transposed and all(
+            axis.stride == 1 and sum(axis.pads[0]) == axis.span - 1 for axis in self.axes
+        )
+
 
 def read(node: NodeProto, weights: Weights | None, opset: int) -> Convolution:
     """Return the convolution that a node with these weights stands for.

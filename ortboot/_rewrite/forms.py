@@ -23,6 +23,13 @@ MAX_SLICES = 4
 ALIGNMENT = 8  # cuBLAS has its quickest kernels for rows of a multiple of so many elements.
 
 
+class Input(NamedTuple):
+    """A convolution's input, and a value of the same batch and lengths to read those from."""
+
+    value: str
+    like: str
+
+
 class Block(NamedTuple):
     """Consecutive taps of a transposed convolution's axis, and where their products go.
 
@@ -34,31 +41,31 @@ class Block(NamedTuple):
     phase: int
 
 
-def convolve(builder: Builder, conv: Convolution, x: str, weights: str, parts: int) -> str:
+def convolve(builder: Builder, conv: Convolution, x: Input, weights: str, parts: int) -> str:
     """Multiply the weights by the patches of the input, which are made in so many parts.
 
     The patches hold the input once for each tap. Only one part of them is in memory at a time.
     """
-    is_pointwise = all(axis == Axis(1, 1, axis.dilation, [(0, 0)]) for axis in conv.axes)
-    if is_pointwise and conv.groups == len(conv.axes) == 1:
+    if conv.keeps_lengths and conv.taps == conv.groups == len(conv.axes) == 1:
         matrix = builder.add("Reshape", weights, [1, conv.outputs, -1])
-        return builder.add("MatMul", builder.for_batch_of(x, matrix), x)
+        return builder.add("MatMul", builder.for_batch_of(x.like, matrix), x.value)
 
-    padded = _pad(builder, conv, x)
+    padded = _pad(builder, conv, x.value)
+    padded = builder.unshared(padded) if parts > 1 else padded
     gathers = builder.opset >= FIRST_WITH_RANGE and (parts > 1 or conv.taps > MAX_SLICES)
     form = _by_gathering if gathers else _by_slicing
-    return _as_output(builder, conv, x, *form(builder, conv, padded, weights, parts))
+    return _as_output(builder, conv, x, *form(builder, conv, x, padded, weights, parts))
 
 
-def convolve_transposed(builder: Builder, conv: Convolution, x: str, weights: str) -> str:
+def convolve_transposed(builder: Builder, conv: Convolution, x: Input, weights: str) -> str:
     """Multiply the input by each block of taps, and add the products up where they belong.
 
     The sum has an axis for the phases of each stride, which are then interleaved. A block spans no
     more than a stride, so that no product is larger than the output.
     """
-    axes, rank, lengths = conv.axes, len(conv.axes), builder.spatial_shape(x)
+    axes, rank, lengths = conv.axes, len(conv.axes), builder.spatial_shape(x.like)
     strides = [axis.stride for axis in axes]
-    matrices = builder.as_matrices(x, conv.groups, conv.inputs)
+    matrices = _as_matrices(builder, x, x, [conv.groups, conv.inputs])
     # Each axis grows by this many strides, which is enough for the kernel and for any padding.
     growth = [(axis.span + axis.output_padding - 1) // axis.stride for axis in axes]
 
@@ -67,7 +74,7 @@ def convolve_transposed(builder: Builder, conv: Convolution, x: str, weights: st
         starts, stops = zip(*((block.taps.start, block.taps.stop) for block in blocks))
         matrix = builder.slice(weights, 2, starts, stops)
         matrix = builder.add("Reshape", matrix, [1, conv.groups, conv.inputs, -1])
-        matrix = builder.for_batch_of(x, builder.add("Transpose", matrix, perm=[0, 1, 3, 2]))
+        matrix = builder.for_batch_of(x.like, builder.add("Transpose", matrix, perm=[0, 1, 3, 2]))
         product = builder.add("MatMul", matrix, matrices)
         planes = _with_all_phases(builder, product, blocks, strides)
         planes = builder.add("Reshape", planes, builder.concat([[-1, 1], lengths], axis=0))
@@ -92,9 +99,9 @@ def add_bias(builder: Builder, conv: Convolution, x: str, bias: str) -> str:
     return builder.add("Add", x, builder.add("Reshape", bias, [-1, *[1] * len(conv.axes)]))
 
 
-def _as_output(builder: Builder, conv: Convolution, x: str, result: str, lengths: str) -> str:
+def _as_output(builder: Builder, conv: Convolution, x: Input, result: str, lengths: str) -> str:
     """Give a result its shape. With the batch of `x`, too many channels there are an error."""
-    shape = builder.concat([builder.batch(x), [conv.groups * conv.outputs], lengths], axis=0)
+    shape = builder.concat([builder.batch(x.like), [conv.groups * conv.outputs], lengths], axis=0)
     return builder.add("Reshape", result, shape)
 
 
@@ -111,15 +118,15 @@ def _pad(builder: Builder, conv: Convolution, x: str) -> str:
 
 
 def _by_gathering(
-    builder: Builder, conv: Convolution, x: str, weights: str, parts: int
+    builder: Builder, conv: Convolution, x: Input, padded: str, weights: str, parts: int
 ) -> tuple[str, str]:
     """Gather the patches for a part of the outputs at a time. Return the result and its lengths."""
-    rows, zeros = builder.add("Flatten", x, axis=2), [0] * len(conv.axes)
+    rows, zeros = builder.add("Flatten", padded, axis=2), [0] * len(conv.axes)
+    like = builder.first_for((x.like, repr([axis.pads for axis in conv.axes])), padded)
     # These are the indexes of a channel's elements, in the channel's own shape.
-    area = builder.add("Gather", builder.add("Shape", rows), 1)
-    area = builder.add("Cast", area, to=TensorProto.INT32)
+    area = builder.add("Cast", builder.add("Gather", builder.area(like), 0), to=TensorProto.INT32)
     indexes = builder.add("Range", numpy.array(0, numpy.int32), area, numpy.array(1, numpy.int32))
-    indexes = builder.add("Reshape", indexes, builder.spatial_shape(x))
+    indexes = builder.add("Reshape", indexes, builder.spatial_shape(like))
 
     # Each tap reads at a fixed offset from the corner of its patch.
     spans, dilations = [axis.span for axis in conv.axes], [axis.dilation for axis in conv.axes]
@@ -150,36 +157,42 @@ def _equal_parts(builder: Builder, row: str, parts: int) -> list[str]:
     # This is at least 1 + step / length, and a division by zero would end the process.
     repeats = builder.add("Div", [step], builder.add("Add", length, [1]))
     repeats = builder.add("Mul", builder.add("Add", repeats, [1]), [2])
-    row = builder.add("Slice", builder.add("Tile", builder.unshared(row), repeats), [0], filled)
+    row = builder.add("Slice", builder.add("Tile", row, repeats), [0], filled)
     table = builder.add("Reshape", row, [parts, -1])
     return [builder.slice(table, 0, [index], [index + 1]) for index in range(parts)]
 
 
 def _by_slicing(
-    builder: Builder, conv: Convolution, x: str, weights: str, parts: int
+    builder: Builder, conv: Convolution, x: Input, padded: str, weights: str, parts: int
 ) -> tuple[str, str]:
     """Slice the patches for a part of the taps at a time. Return the result and its lengths."""
-    planes = builder.unshared(x) if parts > 1 else x
     if conv.taps > 1:  # The taps of each channel are to follow one another.
-        planes = builder.add("Reshape", planes, [-1, 1, *[0] * len(conv.axes)])
+        padded = builder.add("Reshape", padded, [-1, 1, *[0] * len(conv.axes)])
     offsets = list(itertools.product(*(range(0, axis.span, axis.dilation) for axis in conv.axes)))
     size, products = math.ceil(conv.taps / parts), []
     for first in range(0, conv.taps, size):
-        taps = [_read_by(builder, conv, planes, 2, each) for each in offsets[first : first + size]]
-        patches, matrix = builder.concat(taps, axis=1), weights
+        taps = [_read_by(builder, conv, padded, 2, each) for each in offsets[first : first + size]]
+        joined, matrix = builder.concat(taps, axis=1), weights
+        patches = Input(joined, x.like if conv.keeps_lengths else joined)
         if len(taps) < conv.taps:
             matrix = builder.add("Reshape", matrix, [0, 0, -1])
             matrix = builder.slice(matrix, 2, [first], [first + size])
         matrix = _as_matrix(builder, conv, matrix, x)
-        columns = builder.as_matrices(patches, conv.groups, conv.inputs * len(taps))
+        columns = _as_matrices(builder, x, patches, [conv.groups, conv.inputs * len(taps)])
         products.append(builder.add("MatMul", matrix, columns))
-    return builder.sum(products), builder.spatial_shape(patches)
+    return builder.sum(products), builder.spatial_shape(patches.like)
 
 
-def _as_matrix(builder: Builder, conv: Convolution, weights: str, x: str) -> str:
+def _as_matrix(builder: Builder, conv: Convolution, weights: str, x: Input) -> str:
     """Return weights as [1, groups, outputs, inputs * taps], to multiply patches of `x` by."""
     matrix = builder.add("Reshape", weights, [1, conv.groups, conv.outputs, -1])
-    return builder.for_batch_of(x, matrix)
+    return builder.for_batch_of(x.like, matrix)
+
+
+def _as_matrices(builder: Builder, x: Input, patches: Input, sizes: Sequence[int]) -> str:
+    """Reshape patches of `x` to [batch, *sizes, positions]. A -1 would fail for an empty batch."""
+    shape = builder.concat([builder.batch(x.like), sizes, builder.area(patches.like)], axis=0)
+    return builder.add("Reshape", patches.value, shape)
 
 
 def _read_by(

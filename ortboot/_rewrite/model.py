@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from ortboot._data.providers import PLANNED_OPERATORS
 from ortboot._data.releases import FIRST_TO_BROADCAST_TO_EMPTY
-from ortboot._rewrite import convolution, forms, graphs, sizes
+from ortboot._rewrite import convolution, forms, graphs, likeness, sizes
 from ortboot._rewrite.builder import Builder
 from ortboot._rewrite.convolution import Convolution, MustStay, Weights
 from ortboot._rewrite.graphs import ONNX_DOMAINS, Facts
@@ -58,11 +58,16 @@ def rewrite(content: bytes, release: tuple[int, ...]) -> Rewritten:
     areas = sizes.areas_of(model.graph)
     parts = sizes.parts_for((conv, areas.get(each.node.input[0], 0)) for each, conv in chosen)
     broadcasts = release >= FIRST_TO_BROADCAST_TO_EMPTY
-    builders = {id(each.graph): Builder(opset, broadcasts) for each in found}
-    replacements = [
-        (each, _nodes_for(builders[id(each.graph)], each.node, conv, count))
-        for (each, conv), count in zip(chosen, parts)
-    ]
+    builders, alike = {}, {}
+    for key, graph in {id(each.graph): each.graph for each in found}.items():
+        own = {each.node.output[0]: conv for each, conv in chosen if each.graph is graph}
+        builders[key], alike[key] = Builder(opset, broadcasts), likeness.first_alike(graph, own)
+
+    replacements = []
+    for (each, conv), count in zip(chosen, parts):
+        key, name = id(each.graph), each.node.input[0]
+        x = forms.Input(name, alike[key].get(name, name))
+        replacements.append((each, _nodes_for(builders[key], each.node, conv, x, count)))
     for each, nodes in reversed(replacements):  # The earlier positions then still hold.
         each.graph.node[each.position].CopyFrom(nodes.pop())
         for node in reversed(nodes):
@@ -104,8 +109,10 @@ def _remark(node: NodeProto, reason: str) -> str:
     return f"The {node.op_type} {node.name or node.output[0]!r} is not rewritten, as {reason}."
 
 
-def _nodes_for(builder: Builder, node: NodeProto, conv: Convolution, parts: int) -> list[NodeProto]:
-    x, weights, *bias = node.input
+def _nodes_for(
+    builder: Builder, node: NodeProto, conv: Convolution, x: forms.Input, parts: int
+) -> list[NodeProto]:
+    _, weights, *bias = node.input
     builder.begin(node.output[0])
     if conv.is_transposed:
         result = forms.convolve_transposed(builder, conv, x, weights)

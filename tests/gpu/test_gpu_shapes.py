@@ -101,7 +101,7 @@ def test_new_shapes_are_rewritten_and_one_that_returns_is_planned(deep):
 
 def test_inner_shapes_that_follow_the_values(gpu):
     def program():
-        taken = routes()
+        taken = routes(has_inner_shapes=True)
         session, reference = ortboot.create_session("model.onnx", provider_options=EXACT), on_cpu()
         for length in range(8, 24):
             feed = {"whole": normal(1, 4, 16, 64), "length": numpy.array([length])}
@@ -167,6 +167,7 @@ def test_tensors_and_graphs(deep, shapes, has_graphs):
     def program():
         import torch
 
+        routes()
         messages, warned = watch()
         options = {**EXACT, "enable_cuda_graph": has_graphs}
         session = ortboot.create_session("model.onnx", provider_options=options, shapes=shapes)
@@ -200,6 +201,7 @@ def test_io_binding_has_the_rewritten_model(deep):
 @pytest.mark.alone
 def test_memory_of_the_twin_is_given_back(deep):
     def program():
+        routes()
         session, held = ortboot.create_session("model.onnx"), []
 
         def run_and_measure(*sides):
@@ -224,6 +226,7 @@ def test_memory_of_the_twin_is_given_back(deep):
 @pytest.mark.parametrize("shapes", ["auto", "changing"])
 def test_the_original_answers_what_the_rewritten_model_has_no_room_for(deep, shapes):
     def program():
+        routes()
         _, warned = watch()
         options = {**EXACT, "gpu_mem_limit": "64MiB", "arena_extend_strategy": "kSameAsRequested"}
         session = ortboot.create_session("model.onnx", provider_options=options, shapes=shapes)

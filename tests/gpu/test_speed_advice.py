@@ -178,6 +178,7 @@ def test_every_call_that_tune_prints_works(gpu):
         assert largest_distance(gpu, result["call"], model) < 0.01, result["name"]
 
 
+@pytest.mark.alone
 def test_tune_keeps_a_few_batch_sizes_on_the_gpu(gpu, exported):
     shapes = [f"--shape={batch},3,224,224" for batch in (1, 2, 4, 8)]
     done = gpu.tune_once(exported("resnet50-batches"), *shapes)

@@ -335,6 +335,7 @@ def test_the_twin_gives_way_to_another_session(deep):
 def test_memory_is_handed_over_given_back_and_ends_with_the_session(deep):
     def program():
         ortboot.create_session("model.onnx")
+        routes()
         messages, _ = watch()
         free, held, session = free_mib(), {}, ortboot.create_session("model.onnx")
 

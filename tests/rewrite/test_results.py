@@ -13,6 +13,7 @@ from support.convolutions import (
     CONVOLUTIONS,
     assert_close,
     generated,
+    generated_network,
     is_wrong_before_1_20,
     may_stay,
     model_of,
@@ -58,6 +59,12 @@ def test_generated_convolutions(first_seed, room, monkeypatch):
         if not may_stay(model) or rewrite(model).replaced:
             print(f"seed {seed}: {helper.printable_node(model.graph.node[-1])}")
             assert_same_results(model, *feeds, release=(1, 27) if seed % 3 else (1, 32))
+
+
+def test_generated_networks():
+    for seed in range(300):
+        print(f"seed {seed}")
+        assert_same_results(*generated_network(seed), tolerance=1e-4)
 
 
 def test_onnxs_own_node_tests():

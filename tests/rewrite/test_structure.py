@@ -111,6 +111,11 @@ def test_areas_follow_strides_and_scales_from_the_image():
     assert list(areas.values()) == [1, 1 / 8, 1 / 8, 1 / 2, 1, 9, sizes.UNKNOWN]
 
 
+def test_convolutions_of_one_size_share_their_indexes():
+    operators = operators_of(rewrite(stack(layers=10)).model)
+    assert operators.count("Range") == 1 and operators.count("Pad") == 10
+
+
 def test_only_the_patches_of_the_largest_tensors_are_divided():
     def square(channels, taps):
         return Convolution(False, 1, channels, channels, [Axis(taps, 1, 1)] * 2)
@@ -121,4 +126,4 @@ def test_only_the_patches_of_the_largest_tensors_are_divided():
         (square(128, 3), 1 / 4),
         (square(256, 3), 1 / 64),
     ]
-    assert sizes.parts_for([*layers, (square(8, 5), sizes.UNKNOWN)]) == [9, 1, 5, 1, 25]
+    assert sizes.parts_for([*layers, (square(8, 5), sizes.UNKNOWN)]) == [9, 1, 3, 1, 25]

@@ -36,7 +36,7 @@ def rewrite(model, release=None):
 
 
 def normal(*shape, dtype="float32", seed=0):
-    return numpy.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+    return numpy.asarray(numpy.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
 
 
 def operators_of(model):
@@ -95,6 +95,43 @@ def generated(seed, opsets):
     for value in (math.nan, math.inf):
         feeds[-1]["x"].flat[choose.randrange(feeds[-1]["x"].size)] = value
     return model_of(nodes, {"x": free}, weights, opset, dtype=dtype), feeds
+
+
+def generated_network(seed):
+    """Return a model of convolutions among nodes that keep, reduce or widen their shapes.
+
+    Each value is an output. Its inputs have batches of 1 and 3, so that one can widen the other.
+    """
+    choose, nodes, weights = random.Random(seed), [], {}
+    values = ["x", "z"]
+    for index in range(24):
+        name, a, b = f"t{index}", *(choose.choice(values[-5:]) for _ in range(2))
+        kind = choose.choice(["Conv", "Conv", "Tanh", "Reduce", "Add", "Add", "constant", "Concat"])
+        values.append(name)
+        if kind == "Conv":
+            taps = choose.choice([1, 2, 3])
+            weights[f"w{index}"] = normal(2, 2, taps, taps, seed=index) / taps
+            before = choose.randrange(taps)
+            pads = [before] * 2 + [taps - 1 - before] * 2
+            nodes.append(helper.make_node("Conv", [a, f"w{index}"], [name], pads=pads))
+        elif kind == "Reduce":
+            axes = choose.choice([[0], [2], [2, 3], [0, 3]])
+            nodes.append(helper.make_node("ReduceMean", [a], [name], axes=axes))
+        elif kind == "Add":
+            nodes.append(helper.make_node("Add", [a, b], [name]))
+        elif kind == "constant":
+            shape = choose.choice([(), (2, 1, 1), (1, 2, 1, 1), (3, 1, 1, 1), (6,), (5, 1)])
+            weights[f"w{index}"] = normal(*shape, seed=index)
+            nodes.append(helper.make_node("Mul", choose.sample([a, f"w{index}"], 2), [name]))
+        elif kind == "Concat":
+            weights[f"w{index}"] = normal(2, 4, 1, 1, seed=index)
+            nodes.append(helper.make_node("Concat", [a, a], [f"c{index}"], axis=1))
+            nodes.append(helper.make_node("Conv", [f"c{index}", f"w{index}"], [name]))
+        else:
+            nodes.append(helper.make_node(kind, [a], [name]))
+    inputs = {name: [f"{name}_batch", 2, f"{name}_height", f"{name}_width"] for name in "xz"}
+    feed = {"x": normal(1, 2, 5, 6), "z": normal(3, 2, 1, 1)}
+    return model_of(nodes, inputs, weights, outputs=values[2:]), feed
 
 
 def may_stay(model):

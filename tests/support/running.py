@@ -28,12 +28,19 @@ def watch():
     return messages, warned
 
 
-def routes():
-    """Return a list that will get the route of each run that a session with "auto" times."""
+def routes(has_inner_shapes=False):
+    """Return a list that will get the route of each run that a session with "auto" times.
+
+    A busy machine would change the routes, so each run is said to have taken a time of its route's.
+    """
     from ortboot._inference.shapes import Router
 
-    taken, note = [], Router.note
-    Router.note = lambda self, route, *more: taken.append(route.name) or note(self, route, *more)
+    def note(router, route, shapes, size, seconds, outputs):
+        taken.append(route.name)
+        is_slow = route.name == "PLANNED" or (route.name == "KEPT" and has_inner_shapes)
+        original(router, route, shapes, size, 0.1 if is_slow else 0.005, outputs)
+
+    taken, original, Router.note = [], Router.note, note
     return taken
 
 
