@@ -16,7 +16,7 @@ from ortboot._rewrite.convolution import Convolution
 from ortboot._rewrite.graphs import all_graphs, constants_of
 
 # The patches of a convolution may take this many times the memory of the model's largest tensor,
-# and whatever its own input and output take less than that one.
+# and whatever its own largest takes less than that one.
 ROOM_FOR_PATCHES = 1
 MAX_PARTS = 32  # Each takes four kernel launches.
 UNKNOWN = 0.0
@@ -40,13 +40,14 @@ def areas_of(graph: GraphProto) -> dict[str, float]:
 def parts_for(convolutions: Iterable[tuple[Convolution, float]]) -> list[int]:
     """Return the number of parts for each convolution, given with the area of its input."""
     convolutions = list(convolutions)
-    largest = max((area * max(_tensors(conv)) for conv, area in convolutions), default=0)
+    largest = max((area * _largest_tensor(conv) for conv, area in convolutions), default=0)
     parts = []
     for conv, area in convolutions:
         patches = conv.groups * conv.inputs * conv.taps / _stride(conv)
         # For all that is known, a convolution without an area has the model's largest tensor.
-        most = largest / area if area else max(_tensors(conv))
-        room = ROOM_FOR_PATCHES * most + sum(most - each for each in _tensors(conv))
+        own = _largest_tensor(conv)
+        most = largest / area if area else own
+        room = ROOM_FOR_PATCHES * most + (most - own)
         parts.append(min(math.ceil(patches / room), MAX_PARTS))
     return parts
 
@@ -75,6 +76,6 @@ def _stride(conv: Convolution) -> float:
     return 1 / stride if conv.is_transposed else stride
 
 
-def _tensors(conv: Convolution) -> tuple[float, float]:
-    """Return the sizes of a convolution's input and output, for an input whose area is 1."""
-    return conv.groups * conv.inputs, conv.groups * conv.outputs / _stride(conv)
+def _largest_tensor(conv: Convolution) -> float:
+    """Return the size of a convolution's input or output, for an input whose area is 1."""
+    return conv.groups * max(conv.inputs, conv.outputs / _stride(conv))
