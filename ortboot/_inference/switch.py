@@ -94,7 +94,8 @@ class Switch:
             self._hand_over(route, call)
             call_of_twin = call._replace(native=private.native(twin), inherited=twin.run)
             try:
-                return self._timed(route, shapes, size, on_twin, call_of_twin)
+                answer = functools.partial(self._run_on_twin, on_twin)
+                return self._timed(route, shapes, size, answer, call_of_twin)
             except Exception as error:
                 if failures.is_capture_conflict(error) or not failures.is_from_ort(error):
                     raise
@@ -104,8 +105,7 @@ class Switch:
         route = Route.PLANNED if route is Route.REWRITTEN else route
         if route is not Route.KEPT:
             self._hand_over(Route.PLANNED, call)
-        will_search = self._is_exhaustive and route is not Route.KEPT
-        with state.gate.shared() if will_search else nullcontext():
+        with nullcontext() if route is Route.KEPT else self._alone_if_exhaustive():
             outputs = self._timed(route, shapes, size, on_original, call)
         if failure:  # The original has shown that the call was not to blame.
             self._size_limit = min(size, self._size_limit)
@@ -152,6 +152,17 @@ class Switch:
             self._untimed_runs = UNTIMED_RUNS
         return outputs
 
+    def _run_on_twin(self, on_twin: Answer, call: Call) -> Sequence[Any]:
+        """Run a call, and again with an empty arena if earlier shapes have left no room in it."""
+        try:
+            return on_twin(call)
+        except Exception as error:
+            if self._keeps_memory or not failures.is_out_of_memory(error):
+                raise
+            failures.release_frames(error)
+        self.release_memory()
+        return on_twin(call)
+
     def _load(self, call: Call) -> Session | None:
         """Return the twin, if there can be one. Waiting for a load takes less than planning."""
         if twin := self._twin:
@@ -191,7 +202,10 @@ class Switch:
         return memory.idle_probe(self._gpu).is_idle()
 
     def _alone_if_exhaustive(self) -> ContextManager[None]:
-        """Keep out exhaustive searches, which may crash if a session begins or ends meanwhile."""
+        """Keep exhaustive searches apart from each other, and from a session's start or end.
+
+        They are not safe beside such work of other threads.
+        """
         return state.gate.exclusive() if self._is_exhaustive else nullcontext()
 
     def _report_once(self, reason: CannotRewrite) -> None:

@@ -20,6 +20,8 @@ from ortboot._rewrite.convolution import Axis, Convolution
 FIRST_WITH_RANGE = 11
 # Slices take a kernel launch for each tap. A Gather and its indexes take about this many in all.
 MAX_SLICES = 4
+# Indexes that are shared stay in memory, so they may take only this much of the input's.
+MAX_SHARED_INDEXES = 2 / 3
 ALIGNMENT = 8  # cuBLAS has its quickest kernels for rows of a multiple of so many elements.
 
 
@@ -122,7 +124,9 @@ def _by_gathering(
 ) -> tuple[str, str]:
     """Gather the patches for a part of the outputs at a time. Return the result and its lengths."""
     rows, zeros = builder.add("Flatten", padded, axis=2), [0] * len(conv.axes)
-    like = builder.first_for((x.like, repr([axis.pads for axis in conv.axes])), padded)
+    like = padded
+    if conv.taps <= MAX_SHARED_INDEXES * conv.groups * conv.inputs:
+        like = builder.first_for((x.like, repr([axis.pads for axis in conv.axes])), padded)
     # These are the indexes of a channel's elements, in the channel's own shape.
     area = builder.add("Cast", builder.add("Gather", builder.area(like), 0), to=TensorProto.INT32)
     indexes = builder.add("Range", numpy.array(0, numpy.int32), area, numpy.array(1, numpy.int32))

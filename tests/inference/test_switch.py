@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import sys
+import time
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -317,6 +318,17 @@ def test_the_original_answers_what_the_rewritten_model_has_no_room_for(deep, sha
     assert taken in ([], ["FIRST", "REWRITTEN", "PLANNED", "PLANNED", "REWRITTEN"])
 
 
+def test_growing_shapes_do_not_use_up_the_twins_limit(deep):
+    def program():
+        taken, (_, warned) = routes(), watch()
+        options = {"gpu_mem_limit": "128MiB", "arena_extend_strategy": "kSameAsRequested"}
+        session = ortboot.create_session("model.onnx", provider_options=options)
+        run_widths(session, 5, *range(800, 808), height=1000)
+        return taken, warned
+
+    assert deep.run(program) == [["FIRST", *["REWRITTEN"] * 8], []]
+
+
 def test_the_twin_gives_way_to_another_session(deep):
     def program():
         _, warned = watch()
@@ -395,6 +407,27 @@ def test_threads_load_one_twin(deep, search):
         return sum("now has a rewritten" in each for each in messages), len(taken), warned
 
     assert deep.run(program) == [1, 320, []]
+
+
+def test_exhaustive_searches_take_turns(deep):
+    def program():
+        from ortboot._inference.runner import Call
+
+        def run(call, feed):
+            inside.append(call)
+            time.sleep(0.01)
+            counts.append(len(inside))
+            inside.pop()
+            return original(call, feed)
+
+        inside, counts, original, Call.run_inherited = [], [], Call.run_inherited, run
+        options = {"cudnn_conv_algo_search": "EXHAUSTIVE"}
+        session = ortboot.create_session("few.onnx", provider_options=options)
+        list(ThreadPoolExecutor(4).map(lambda width: run_widths(session, width), range(4, 12)))
+        return counts
+
+    models.save(stack(layers=1), deep, "few.onnx")
+    assert deep.run(program) == [1] * 8
 
 
 def save_with_data(environment):

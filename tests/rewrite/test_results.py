@@ -23,7 +23,7 @@ from support.convolutions import (
 )
 
 from ortboot._ort.rewritten import newest_opset
-from ortboot._rewrite import sizes
+from ortboot._rewrite import forms, sizes
 from ortboot._system.ort_install import release_of
 
 RELEASE = release_of(onnxruntime.__version__)
@@ -61,7 +61,8 @@ def test_generated_convolutions(first_seed, room, monkeypatch):
             assert_same_results(model, *feeds, release=(1, 27) if seed % 3 else (1, 32))
 
 
-def test_generated_networks():
+def test_generated_networks(monkeypatch):
+    monkeypatch.setattr(forms, "MAX_SHARED_INDEXES", 1000)
     for seed in range(300):
         print(f"seed {seed}")
         assert_same_results(*generated_network(seed), tolerance=1e-4)

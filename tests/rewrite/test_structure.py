@@ -111,9 +111,10 @@ def test_areas_follow_strides_and_scales_from_the_image():
     assert list(areas.values()) == [1, 1 / 8, 1 / 8, 1 / 2, 1, 9, sizes.UNKNOWN]
 
 
-def test_convolutions_of_one_size_share_their_indexes():
-    operators = operators_of(rewrite(stack(layers=10)).model)
-    assert operators.count("Range") == 1 and operators.count("Pad") == 10
+@pytest.mark.parametrize("channels, ranges", [(16, 1), (4, 10)])
+def test_convolutions_of_one_size_share_indexes_that_are_smaller_than_the_input(channels, ranges):
+    operators = operators_of(rewrite(stack(10, channels)).model)
+    assert operators.count("Range") == ranges and operators.count("Pad") == 10
 
 
 def test_only_the_patches_of_the_largest_tensors_are_divided():
