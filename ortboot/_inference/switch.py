@@ -88,7 +88,9 @@ class Switch:
         with self._lock:
             route = self._router.choose(shapes, size)
 
-        twin = self._load(call) if route is Route.REWRITTEN and size < self._size_limit else None
+        # Some rewritten models fail on an empty batch, which says nothing about larger ones.
+        suits_twin = route is Route.REWRITTEN and 0 < size < self._size_limit
+        twin = self._load(call) if suits_twin else None
         failure = None
         if twin:
             self._hand_over(route, call)
@@ -243,6 +245,7 @@ def _count(nodes: PlacedNodes) -> int:
 def _shape_of(value: object) -> tuple[int, ...]:
     """Return the shape of any library's array or of an OrtValue. Anything else has none."""
     shape = getattr(value, "shape", ())
-    if callable(shape):
-        shape = shape() if value.is_tensor() else ()  # type: ignore[attr-defined]
-    return tuple(shape)
+    if callable(shape) and hasattr(value, "is_tensor"):
+        shape = shape() if value.is_tensor() else ()
+    is_sizes = isinstance(shape, (tuple, list)) and all(isinstance(size, int) for size in shape)
+    return tuple(shape) if is_sizes else ()

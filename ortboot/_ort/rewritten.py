@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator, NamedTuple
 
@@ -14,7 +14,7 @@ from ortboot._data.releases import FIRST_WITH_DATA_FOLDER, NEWEST_OPSETS_TO_REWR
 from ortboot._errors import log
 from ortboot._ort import construct, failures, placement, private, runtime, state
 from ortboot._ort.model import is_ort_format
-from ortboot._system import modules
+from ortboot._system import modules, signals
 
 if TYPE_CHECKING:
     from ortboot._ort.private import Unfinished
@@ -71,8 +71,11 @@ class Source(NamedTuple):
 
 def import_early() -> None:
     """Import what a rewrite needs, which takes long. If that fails, it will again in `load`."""
-    with suppress(Exception):
+    try:
         import ortboot._rewrite.model  # noqa: F401
+    except Exception as error:
+        if signals.is_from_handler(error):
+            raise
 
 
 def count_convolutions(model: str | bytes) -> int:
@@ -83,7 +86,9 @@ def count_convolutions(model: str | bytes) -> int:
         with open(model, "rb") as file:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 return len(CONVOLUTION.findall(content))
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if signals.is_from_handler(error):  # A TimeoutError is an OSError.
+            raise
         return 0
 
 
@@ -145,7 +150,7 @@ def _as_refusal(*, but_memory: bool) -> Iterator[None]:
         raise
     except Exception as error:  # The errors of onnx and protobuf have no class in common.
         lacks_memory = failures.is_out_of_memory(error)
-        if lacks_memory and but_memory:
+        if (lacks_memory and but_memory) or signals.is_from_handler(error):
             raise
         log(f"the rewritten model cannot be loaded: {error!r}")
         failures.release_frames(error)

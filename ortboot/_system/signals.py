@@ -76,3 +76,16 @@ def _set_handler(number: int, handler: Handler) -> None:
     finally:
         if _sigaction:
             _sigaction(number, native_action, None)
+
+
+def is_from_handler(error: Exception) -> bool:
+    """Return whether a signal handler has raised an exception, as it does for a timeout.
+
+    This is for work that may fail in any package, where `raised_in` has no list to go by.
+    """
+    import traceback  # That is too slow an import for `preload`.
+
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(each, "func", each) for each in handlers]  # This unwraps a partial.
+    codes = {getattr(each, "__code__", None) for each in functions}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -7,9 +7,11 @@ import gc
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import traceback
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -302,6 +304,68 @@ def test_a_mistake_in_the_feed_is_orts_error_and_spoils_nothing(deep):
     errors, taken, warned = deep.run(program)
     assert len(errors) == 12 and errors[:6] == errors[6:] and warned == []
     assert taken == ["FIRST", *["REWRITTEN"] * 5]
+
+
+@pytest.mark.parametrize("shape", [None, (None, 4), ["batch", 4], print])
+def test_a_value_that_only_looks_like_an_array_is_orts_error(deep, shape):
+    def program():
+        errors = []
+        for shapes in ("fixed", "auto"):
+            session = ortboot.create_session("model.onnx", shapes=shapes)
+            try:
+                session.run(None, {"x": types.SimpleNamespace(shape=shape)})
+            except Exception as error:
+                errors.append(repr(error))
+        return errors
+
+    plain, ours = deep.run(program)
+    assert ours == plain
+
+
+@pytest.mark.parametrize("release", ["1.27.0"], indirect=True)
+def test_an_empty_batch_does_not_cost_the_twin(provider):
+    def program():
+        taken, (_, warned) = routes(), watch()
+        session = ortboot.create_session("model.onnx")
+        run_widths(session, 5, 6)
+        [y] = session.run(None, {"x": numpy.ones((0, 4, 4, 7), "float32")})
+        run_widths(session, 8)
+        return y.shape, taken, warned
+
+    models.save(stack(LAYERS, opset=9), provider)
+    assert provider.run(program) == [
+        [0, 4, 4, 7],
+        ["FIRST", "REWRITTEN", "PLANNED", "REWRITTEN"],
+        [],
+    ]
+
+
+@pytest.mark.parametrize("shapes", ["auto", "changing"])
+@pytest.mark.parametrize("step", ["import", "rewrite"])
+def test_a_timeout_during_a_load_reaches_the_program(deep, shapes, step):
+    def program():
+        def time_out(*_):
+            raise TimeoutError
+
+        def signal_once(frame, event, argument):
+            name = frame.f_globals.get("__name__"), frame.f_code.co_name
+            if name == ("ortboot._rewrite.model", "<module>" if step == "import" else "rewrite"):
+                sys.settrace(None)
+                signal.raise_signal(signal.SIGALRM)
+
+        taken, (_, warned) = routes(), watch()
+        signal.signal(signal.SIGALRM, time_out)
+        sys.settrace(signal_once)
+        session, has_timed_out = None, False
+        try:
+            session = ortboot.create_session("model.onnx", shapes=shapes)
+            run_widths(session)
+        except TimeoutError:
+            has_timed_out = True
+        run_widths(session or ortboot.create_session("model.onnx"), 8, 9)
+        return has_timed_out, taken[-1], warned
+
+    assert deep.run(program) == [True, "REWRITTEN", []]
 
 
 @pytest.mark.parametrize("shapes", ["auto", "changing"])
