@@ -130,11 +130,12 @@ def _read_settings(arguments: argparse.Namespace) -> Settings:
 def _require_gpu(program: Program, flags: Settings) -> None:
     """Raise the error that would keep the program from the GPU, as far as it shows beforehand."""
     with ExplainFailures(flags.libraries):
-        if not is_of_another_environment(program):
+        is_elsewhere = is_of_another_environment(program)
+        if not is_elsewhere:
             settings.check_shapes(flags.shapes)
         # Another environment's files are checked when it imports ONNX Runtime. A program with the
         # TensorRT RTX plugin needs no CUDA provider.
-        if is_of_another_environment(program) or load.resolve(flags.libraries).ort.rtx_cudart:
+        if is_elsewhere or load.resolve(flags.libraries).ort.rtx_cudart:
             devices.visible_gpus()
         else:
             isolated.require_files_and_driver(flags.libraries, flags.device)

@@ -139,9 +139,10 @@ def is_plugin_only_option(name: str) -> bool:
 
 # ONNX and ONNX Runtime define their operators in these domains.
 STANDARD_DOMAINS = ("", "ai.onnx", "com.microsoft", "com.ms.internal.nhwc")
+# cuDNN plans these for each shape, and ortboot can rewrite them so that they need no plans.
+PLANNED_OPERATORS = ("Conv", "ConvTranspose")
 # The sets below say what kind of work operators do, and so what it costs to run one on the CPU.
 # Whether CUDA has a kernel for an operator is not tabled, but asked of ONNX Runtime.
-PLANNED_OPERATORS = ("Conv", "ConvTranspose")  # ortboot can rewrite these to need no plans.
 CONVOLUTIONS = frozenset((*PLANNED_OPERATORS, "FusedConv", "NhwcConv"))
 # What `onnxruntime.quantization.quantize_dynamic` puts in a model, and what those are fused into.
 DYNAMIC_QUANTISATION_OPERATORS = frozenset(

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Iterator, NamedTuple
+from typing import NamedTuple
 
 import onnx
 from onnx import helper
 
 from ortboot._data.providers import CONVOLUTIONS, EXPANDING_OPERATORS, SHAPE_OPERATORS
 from ortboot._errors import log
+from ortboot._ort.model import content_of
+from ortboot._rewrite.graphs import all_graphs, subgraphs
 
 TYPE_ATTRIBUTES = ("to", "dtype")  # These name the type of a node's output.
 
@@ -41,7 +42,7 @@ class Graph:
         self._nodes: list[onnx.NodeProto] = []
         self._types: dict[str, onnx.TypeProto] = {}
         weights: set[str] = set()
-        for graph in _with_subgraphs(model.graph):
+        for graph in all_graphs(model.graph):
             self._nodes += graph.node
             for value in (*graph.input, *graph.value_info, *graph.output):
                 self._types[value.name] = value.type
@@ -86,8 +87,7 @@ class Graph:
 def read(model: str | bytes) -> Graph | None:
     """Return the graph of a model, or None for a file that only ONNX Runtime can read."""
     try:
-        content = model if isinstance(model, bytes) else Path(model).read_bytes()
-        with_shapes = onnx.shape_inference.infer_shapes(content)
+        with_shapes = onnx.shape_inference.infer_shapes(content_of(model))
     except Exception as error:  # The errors of onnx and protobuf have no common base class.
         log(f"the model's graph cannot be read: {error!r}")
         return None
@@ -107,7 +107,7 @@ def _values_computed_from_shapes(nodes: list[onnx.NodeProto], weights: set[str])
     for node in nodes:  # ONNX lists each node after those that feed it.
         variables = set(node.input) - constants
         takes_only_shapes = bool(variables) and variables <= shapes
-        may_expand = node.op_type in EXPANDING_OPERATORS or bool(_subgraphs(node))
+        may_expand = node.op_type in EXPANDING_OPERATORS or bool(subgraphs(node))
         if node.op_type == "Constant" or (node.input and not variables):
             constants.update(node.output)
         elif node.op_type in SHAPE_OPERATORS or (takes_only_shapes and not may_expand):
@@ -122,14 +122,3 @@ def _without_shape(value_type: onnx.TypeProto | None) -> onnx.TypeProto | None:
     if not value_type.HasField("tensor_type"):
         return value_type
     return helper.make_tensor_type_proto(value_type.tensor_type.elem_type, None)
-
-
-def _with_subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for subgraph in _subgraphs(node):
-            yield from _with_subgraphs(subgraph)
-
-
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]

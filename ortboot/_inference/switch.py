@@ -49,18 +49,14 @@ class Switch:
         self._name = describe(request.model)
         self._arena, self._keeps_memory = memory.Arena(session, self._gpu), request.keep_memory
         self._is_exhaustive = request.providers[CUDA].get(CONV_SEARCH_OPTION) == "EXHAUSTIVE"
-        # Images and sounds are likely to reach a convolution, and the text beside them is not.
-        ranks = {each.name: len(each.shape) or math.inf for each in session.get_inputs()}
-        images = [name for name in ranks if ranks[name] >= LEAST_RANK_OF_A_CONVOLUTION]
-        has_images = any(ranks[name] < math.inf for name in images)
-        self._inputs = images if has_images else list(ranks)
+        self._inputs = _inputs_to_watch(session)
 
-        recorded, model = _count(nodes), self._source.model
+        count = functools.partial(_convolutions_in, self._source.model, _count(nodes))
         self._lock = threading.RLock()
         self._router = Router(
-            PLANS_KEPT if runtime.release() >= FIRST_TO_KEEP_PLANS else 1,
-            LOAD_SECONDS + self._source.size / LOAD_BYTES_PER_SECOND,
-            functools.lru_cache()(lambda: recorded or rewritten.count_convolutions(model)),
+            plans_kept=PLANS_KEPT if runtime.release() >= FIRST_TO_KEEP_PLANS else 1,
+            load_seconds=LOAD_SECONDS + self._source.size / LOAD_BYTES_PER_SECOND,
+            convolutions=functools.lru_cache()(count),
         )
         self._untimed_runs = 0
         self._last_for_new_shape, self._handovers = Route.PLANNED, 0
@@ -94,10 +90,8 @@ class Switch:
         failure = None
         if twin:
             self._hand_over(route, call)
-            call_of_twin = call._replace(native=private.native(twin), inherited=twin.run)
             try:
-                answer = functools.partial(self._run_on_twin, on_twin)
-                return self._timed(route, shapes, size, answer, call_of_twin)
+                return self._run_on_twin(twin, on_twin, call, shapes, size)
             except Exception as error:
                 if failures.is_capture_conflict(error) or not failures.is_from_ort(error):
                     raise
@@ -108,7 +102,9 @@ class Switch:
         if route is not Route.KEPT:
             self._hand_over(Route.PLANNED, call)
         with nullcontext() if route is Route.KEPT else self._alone_if_exhaustive():
-            outputs = self._timed(route, shapes, size, on_original, call)
+            start = time.perf_counter()
+            outputs = on_original(call)
+            self._note(route, shapes, size, time.perf_counter() - start, outputs)
         if failure:  # The original has shown that the call was not to blame.
             self._size_limit = min(size, self._size_limit)
             self._report_once(CannotRewrite(f"the rewritten model {failure} (see the log)"))
@@ -142,28 +138,32 @@ class Switch:
                 with self._lock:
                     self._router.note_unloading()
 
-    def _timed(
-        self, route: Route, shapes: object, size: int, answer: Answer, call: Call
-    ) -> Sequence[Any]:
-        start = time.perf_counter()
-        outputs = answer(call)
-        seconds = time.perf_counter() - start
+    def _note(
+        self, route: Route, shapes: object, size: int, seconds: float, outputs: Sequence[Any]
+    ) -> None:
+        """Tell the router of a run that has taken so long."""
         with self._lock:
             self._router.note(route, shapes, size, seconds, tuple(map(_shape_of, outputs)))
         if route is Route.KEPT and seconds < QUICK_SECONDS and not self._twin:
             self._untimed_runs = UNTIMED_RUNS
-        return outputs
 
-    def _run_on_twin(self, on_twin: Answer, call: Call) -> Sequence[Any]:
+    def _run_on_twin(
+        self, twin: Session, on_twin: Answer, call: Call, shapes: object, size: int
+    ) -> Sequence[Any]:
         """Run a call, and again with an empty arena if earlier shapes have left no room in it."""
+        call = call._replace(native=private.native(twin), inherited=twin.run)
+        start, outputs = time.perf_counter(), None
         try:
-            return on_twin(call)
+            outputs = on_twin(call)
         except Exception as error:
             if self._keeps_memory or not failures.is_out_of_memory(error):
                 raise
             failures.release_frames(error)
-        self.release_memory()
-        return on_twin(call)
+        if outputs is None:
+            self.release_memory()
+            outputs = on_twin(call)
+        self._note(Route.REWRITTEN, shapes, size, time.perf_counter() - start, outputs)
+        return outputs
 
     def _load(self, call: Call) -> Session | None:
         """Return the twin, if there can be one. Waiting for a load takes less than planning."""
@@ -236,6 +236,22 @@ def may_switch(session: Session, request: SessionRequest, nodes: PlacedNodes) ->
         and not options.optimized_model_filepath
         and not (unfinished and any([*unfinished.more, *unfinished.keywords.values()]))
     )
+
+
+def _inputs_to_watch(session: Session) -> list[str]:
+    """Return the names of the inputs whose shapes are likely to decide those of the convolutions.
+
+    Images and sounds are likely to reach a convolution, and the text beside them is not.
+    """
+    ranks = {each.name: len(each.shape) or math.inf for each in session.get_inputs()}
+    images = [name for name in ranks if ranks[name] >= LEAST_RANK_OF_A_CONVOLUTION]
+    has_images = any(ranks[name] < math.inf for name in images)
+    return images if has_images else list(ranks)
+
+
+def _convolutions_in(model: str | bytes, recorded: int) -> int:
+    """Return the number that ONNX Runtime has recorded. If it has none, search the model."""
+    return recorded or rewritten.count_convolutions(model)
 
 
 def _count(nodes: PlacedNodes) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from ortboot._errors import Failure, Problem, Run, raised_in
 from ortboot._system import limits
@@ -76,6 +77,11 @@ def to_path_or_bytes(model: object) -> str | bytes:
         hint = "One over 2 GB has to be saved with external data and passed as a path."
         problem = Problem("bad-model", "The model cannot be serialised.", (str(cause), hint))
         raise Failure(problem) from cause
+
+
+def content_of(model: str | bytes) -> bytes:
+    """Return the bytes of a model."""
+    return model if isinstance(model, bytes) else Path(model).read_bytes()
 
 
 def describe(model: str | bytes) -> str:

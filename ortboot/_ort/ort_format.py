@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Iterator, NamedTuple
 from ortboot._data.providers import COPY_TO_CPU, COPY_TO_GPU, CPU, CUDA
 from ortboot._errors import Problem, log, require
 from ortboot._ort import construct, failures, placement, private, runtime
-from ortboot._ort.model import describe
+from ortboot._ort.model import content_of, describe
 from ortboot._system import child
 
 if TYPE_CHECKING:
@@ -104,8 +104,7 @@ def _try_with(options: SessionOptions, model: str | bytes, providers: Providers)
     placement.enable_record(options)
     with _scratch_path() as path, _saving_quietly(options, path):
         # ONNX Runtime tells the format of bytes by their header, and that of a file by its name.
-        content = model if isinstance(model, bytes) else Path(model).read_bytes()
-        construct.session(content, options, providers)
+        construct.session(content_of(model), options, providers)
         onnx = path.read_bytes()
         nodes = placement.recorded_nodes(construct.session(onnx, options, providers))
         needs_copies = _count_copies(path.read_bytes()) > _count_copies(onnx)

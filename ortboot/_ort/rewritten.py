@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Iterator, NamedTuple
 from ortboot._data.releases import FIRST_WITH_DATA_FOLDER, NEWEST_OPSETS_TO_REWRITE
 from ortboot._errors import log
 from ortboot._ort import construct, failures, placement, private, runtime, state
-from ortboot._ort.model import is_ort_format
+from ortboot._ort.model import content_of, is_ort_format
 from ortboot._system import modules, signals
 
 if TYPE_CHECKING:
@@ -54,8 +54,7 @@ class Source(NamedTuple):
     """
 
     model: str | bytes
-    size: int
-    stamp: object
+    stamp: tuple[int, ...]
     loaded_at: float
     providers: Providers
     has_options: bool
@@ -65,8 +64,12 @@ class Source(NamedTuple):
         """Return the source of the session that has just been made for a request."""
         model, providers = request.model, request.for_ort(runtime.release()).providers
         model = str(Path(model).absolute()) if isinstance(model, str) else model
-        stamp = _stamp_of(model)
-        return cls(model, stamp[0], stamp, time.time(), providers, bool(request.sess_options))
+        return cls(model, _stamp_of(model), time.time(), providers, bool(request.sess_options))
+
+    @property
+    def size(self) -> int:
+        """The model's size in bytes."""
+        return self.stamp[0]
 
 
 def import_early() -> None:
@@ -169,7 +172,7 @@ def _rewrite(model: str | bytes) -> tuple[bytes, Facts]:
         raise CannotRewrite(f"onnx is missing (`{for_this_shell(command_to_install('onnx'))}`)")
     from ortboot._rewrite.model import rewrite
 
-    content, replaced, remarks, facts = rewrite(_content_of(model), runtime.release())
+    content, replaced, remarks, facts = rewrite(content_of(model), runtime.release())
     if facts.opset > (newest := newest_opset(runtime.release())):
         raise CannotRewrite(
             f"its opset is {facts.opset}, and this ONNX Runtime has the kernels for a rewrite only "
@@ -188,12 +191,8 @@ def _read(model: str | bytes) -> tuple[bytes, Facts]:
 
     from ortboot._rewrite.graphs import facts_of
 
-    content = _content_of(model)
+    content = content_of(model)
     return content, facts_of(onnx.load_from_string(content))
-
-
-def _content_of(model: str | bytes) -> bytes:
-    return model if isinstance(model, bytes) else Path(model).read_bytes()
 
 
 def _frugal(options: SessionOptions) -> SessionOptions:

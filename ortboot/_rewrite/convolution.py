@@ -27,7 +27,7 @@ class Weights(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        """Whether all its sizes are."""
+        """Whether it has a shape, and every size in that is known."""
         return min(self.shape, default=0) > 0
 
 
@@ -86,8 +86,8 @@ def read(node: NodeProto, weights: Weights | None, opset: int) -> Convolution:
     if not 1 <= len(weights.shape) - 2 <= MAX_RANK:
         raise MustStay(f"it does not have 1 to {MAX_RANK} spatial dimensions")
     given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    for name in sorted(given.keys() - ATTRIBUTES):
-        raise MustStay(f"it has the attribute {name}")
+    if unknown := given.keys() - ATTRIBUTES:
+        raise MustStay(f"it has the attribute {min(unknown)}")
 
     first, second, *kernel = weights.shape
     rank, groups = len(kernel), given.get("group", 1)

@@ -64,7 +64,7 @@ def facts_of(model: ModelProto) -> Facts:
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     """Return the branches or the body of a node."""
-    return [each.g for each in node.attribute if each.type == each.GRAPH]
+    return [each.g for each in node.attribute if each.HasField("g")]
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:

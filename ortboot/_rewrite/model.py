@@ -41,7 +41,6 @@ def rewrite(content: bytes, release: tuple[int, ...]) -> Rewritten:
     """
     model = ModelProto.FromString(content)
     facts = graphs.facts_of(model)
-    opset = facts.opset
     found = list(_find(model.graph, model.graph, {}))
     if any(not (each.weights and each.weights.is_known) for each in found):
         found = list(_find(model.graph, graphs.with_inferred_types(model), {}))
@@ -51,23 +50,11 @@ def rewrite(content: bytes, release: tuple[int, ...]) -> Rewritten:
     remarks = [_remark(node, "it is in a function") for node in in_functions]
     for each in found:
         try:
-            chosen.append((each, convolution.read(each.node, each.weights, opset)))
+            chosen.append((each, convolution.read(each.node, each.weights, facts.opset)))
         except MustStay as reason:
             remarks.append(_remark(each.node, str(reason)))
 
-    areas = sizes.areas_of(model.graph)
-    parts = sizes.parts_for((conv, areas.get(each.node.input[0], 0)) for each, conv in chosen)
-    broadcasts = release >= FIRST_TO_BROADCAST_TO_EMPTY
-    builders, alike = {}, {}
-    for key, graph in {id(each.graph): each.graph for each in found}.items():
-        own = {each.node.output[0]: conv for each, conv in chosen if each.graph is graph}
-        builders[key], alike[key] = Builder(opset, broadcasts), likeness.first_alike(graph, own)
-
-    replacements = []
-    for (each, conv), count in zip(chosen, parts):
-        key, name = id(each.graph), each.node.input[0]
-        x = forms.Input(name, alike[key].get(name, name))
-        replacements.append((each, _nodes_for(builders[key], each.node, conv, x, count)))
+    replacements = _replacements(model.graph, chosen, facts.opset, release)
     for each, nodes in reversed(replacements):  # The earlier positions then still hold.
         each.graph.node[each.position].CopyFrom(nodes.pop())
         for node in reversed(nodes):
@@ -83,6 +70,28 @@ def _find(graph: GraphProto, typed: GraphProto, outer: Mapping[str, Weights]) ->
             yield Found(node, graph, position, types.get(node.input[1]))
         for inner, typed_inner in zip(graphs.subgraphs(node), graphs.subgraphs(typed_node)):
             yield from _find(inner, typed_inner, types)
+
+
+def _replacements(
+    main: GraphProto, chosen: list[tuple[Found, Convolution]], opset: int, release: tuple[int, ...]
+) -> list[tuple[Found, list[NodeProto]]]:
+    """Return each chosen convolution with the nodes that are to take its place."""
+    areas = sizes.areas_of(main)
+    parts = sizes.parts_for((conv, areas.get(each.node.input[0], 0)) for each, conv in chosen)
+
+    # Only the convolutions of one graph can share nodes. A graph cannot be hashed, but its id can.
+    builders, alike = {}, {}
+    for key, graph in {id(each.graph): each.graph for each, _ in chosen}.items():
+        own = {each.node.output[0]: conv for each, conv in chosen if each.graph is graph}
+        builders[key] = Builder(opset, broadcasts_to_empty=release >= FIRST_TO_BROADCAST_TO_EMPTY)
+        alike[key] = likeness.first_alike(graph, own)
+
+    replacements = []
+    for (each, conv), count in zip(chosen, parts):
+        key, name = id(each.graph), each.node.input[0]
+        x = forms.Input(name, alike[key].get(name, name))
+        replacements.append((each, _nodes_for(builders[key], each.node, conv, x, count)))
+    return replacements
 
 
 def _serialise(model: ModelProto) -> bytes:

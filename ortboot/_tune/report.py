@@ -103,9 +103,10 @@ def notes(tuning: Tuning) -> list[str]:
     sentences = []
 
     was_measured = choice.cpu_result(results).spread("new_shape") is not None
-    if was_measured and choice.best(results, "new_shape").candidate != best.candidate:
+    for_new_shapes = choice.best(results, "new_shape").candidate if was_measured else best.candidate
+    if for_new_shapes != best.candidate:
         sentences.append(f"If the shape keeps changing, {_name_the_winner(results, 'new_shape')}")
-        if choice.best(results, "new_shape").candidate == REWRITTEN:
+        if for_new_shapes == REWRITTEN:
             sentences.append(HOW_TO_GET_REWRITTEN)
     if tuning.has_changing_convolutions and not modules.locate("onnx"):
         command = for_this_shell(command_to_install("onnx"))

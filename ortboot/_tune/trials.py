@@ -229,21 +229,23 @@ def _time(runner: _Runner, workload: Workload, warm_up_turns: int) -> Timing:
 
 def _steady_time(runner: _Runner, workload: Workload) -> float:
     """Return the milliseconds for each warm run."""
-
-    def warm_runs(_: object = None) -> list[float]:
-        deadline = time.perf_counter() + STEADY_SECONDS
-        times = [runner.milliseconds(*workload.feeds)]
-        while time.perf_counter() < deadline:
-            times.append(runner.milliseconds(*workload.feeds))
-        return times
-
     if workload.threads == 1:
-        return statistics.median(warm_runs())
+        return statistics.median(_warm_turns(runner, workload))
+    runners, workloads = [runner] * workload.threads, [workload] * workload.threads
     with ThreadPoolExecutor(workload.threads) as pool:
-        list(pool.map(warm_runs, range(workload.threads)))  # A thread's first run sets it up.
+        list(pool.map(_warm_turns, runners, workloads))  # A thread's first run sets it up.
         start = time.perf_counter()
-        turns = sum(map(len, pool.map(warm_runs, range(workload.threads))))
+        turns = sum(map(len, pool.map(_warm_turns, runners, workloads)))
         return (time.perf_counter() - start) * 1000 / (turns * len(workload.feeds))
+
+
+def _warm_turns(runner: _Runner, workload: Workload) -> list[float]:
+    """Run the feeds in turn for a while, and return the milliseconds for a run in each turn."""
+    deadline = time.perf_counter() + STEADY_SECONDS
+    times = [runner.milliseconds(*workload.feeds)]
+    while time.perf_counter() < deadline:
+        times.append(runner.milliseconds(*workload.feeds))
+    return times
 
 
 def _greatest_distance(runner: _Runner, workload: Workload) -> float | None:

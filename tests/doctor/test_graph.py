@@ -12,7 +12,7 @@ def test_model_that_onnx_cannot_read_has_no_graph(tmp_path):
 
 
 def test_bug_of_ortboots_own_is_not_taken_for_such_a_model(monkeypatch):
-    monkeypatch.setattr(graph, "_with_subgraphs", lambda proto: {}["a bug"])
+    monkeypatch.setattr(graph, "all_graphs", lambda proto: {}["a bug"])
     with pytest.raises(KeyError, match="a bug"):
         graph.read(models.absolute().SerializeToString())
 
