@@ -7,7 +7,7 @@ Which code runs where: https://docs.nvidia.com/cuda/cuda-compiler-driver-nvcc/#g
 from __future__ import annotations
 
 import struct
-from typing import Iterator, NamedTuple
+from typing import Generator, Iterator, NamedTuple
 
 from ortboot import _binary
 from ortboot._binary.file import BinaryError, BinaryFile
@@ -63,8 +63,11 @@ class GpuCode(NamedTuple):
         return f"{'compute' if self.ptx else 'sm'}_{self.arch}{self.variant}"
 
 
-def gpu_code(path: str) -> Iterator[GpuCode]:
-    """Yield a record for each piece of GPU code in a library, reading the file lazily."""
+def gpu_code(path: str) -> Generator[GpuCode, None, None]:
+    """Yield a record for each piece of GPU code in a library, reading the file lazily.
+
+    A caller that stops early has to close the generator, as its finaliser would swallow Ctrl-C.
+    """
     section = _binary.read(path).gpu_code
     min_header_size = struct.calcsize(CONTAINER_HEADER)
     with BinaryFile(path) as file:

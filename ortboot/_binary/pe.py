@@ -121,13 +121,12 @@ def parse(file: BinaryFile) -> Binary:
     )
 
 
-def imported_symbols(path: str, library: str) -> Iterator[str]:
-    """Yield the names of the functions that the DLL at `path` imports from `library`."""
+def imported_symbols(path: str, library: str) -> list[str]:
+    """Return the names of the functions that the DLL at `path` imports from `library`."""
     with BinaryFile(path) as file:
         image = Image(file)
         lookup_table = dict(image.imports()).get(library)
-        if lookup_table:
-            yield from image.symbols(lookup_table)
+        return list(image.symbols(lookup_table)) if lookup_table else []
 
 
 def file_version(path: str) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import closing
 from typing import Iterable, Iterator, Mapping, Sequence
 
 from ortboot._binary import BinaryError, fatbin
@@ -158,7 +159,8 @@ def _has_compat_driver(host: Host, branch: int) -> bool:
 def _file_problems(name: str, path: str, target: Target) -> list[Problem]:
     """Check the GPU code in a file. One that cannot be parsed gets the benefit of the doubt."""
     try:
-        return gpu_code_problems(name, path, fatbin.gpu_code(path), target)
+        with closing(fatbin.gpu_code(path)) as code:
+            return gpu_code_problems(name, path, code, target)
     except BinaryError:
         return []
 

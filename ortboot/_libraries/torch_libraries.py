@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from contextlib import closing
 
 from ortboot._binary import BinaryError, fatbin
 from ortboot._gpu.target import Target
@@ -87,6 +88,7 @@ def _sample_cudnn_code(resolution: Resolution) -> list[fatbin.GpuCode]:
 def _sample_gpu_code(path: str) -> list[fatbin.GpuCode]:
     """Return the first entries of a library's GPU code, or none if it cannot be read."""
     try:
-        return list(itertools.islice(fatbin.gpu_code(path), GPU_CODE_SAMPLE_SIZE))
+        with closing(fatbin.gpu_code(path)) as code:
+            return list(itertools.islice(code, GPU_CODE_SAMPLE_SIZE))
     except BinaryError:
         return []

@@ -135,6 +135,40 @@ def test_ctrl_c_inside_the_extension_modules_own_start(working):
     assert set(working.run(program)) == {CUDA}
 
 
+def test_while_a_librarys_file_is_closed(working):
+    """Python would drop the exception if it were finalising a generator that reads the file."""
+
+    def interrupted_at(point):
+        from ortboot._binary.file import BinaryFile
+
+        calls = []
+
+        def interrupt(frame, event, argument):
+            if event == "call" and frame.f_code is BinaryFile.__exit__.__code__:
+                calls.append(frame.f_back.f_code.co_name)
+                if len(calls) > point:
+                    sys.setprofile(None)
+                    signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(interrupt)
+        try:
+            create_with_fallback()
+        except KeyboardInterrupt:
+            return True
+        assert len(calls) <= point, f"Ctrl-C was swallowed in {calls[-1]}"
+        return False
+
+    def program():
+        import numpy  # noqa: F401  The forks share these imports.
+
+        assert ortboot.create_session
+        for point in itertools.count():
+            if not in_a_fork(functools.partial(interrupted_at, point)):
+                return point
+
+    assert working.run(program) > 0
+
+
 def test_while_a_native_session_ends(working):
     """That takes long, and Python would drop the exception in any finaliser that came after it."""
 
