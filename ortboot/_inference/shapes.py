@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict, deque
-from typing import Callable, Hashable
+from typing import Callable, Hashable, Sequence
 
 # On an H100, planning a dense convolution takes about this long. A depthwise one takes far longer.
 PLAN_SECONDS = 0.002
@@ -28,6 +28,10 @@ SAMPLES = 4  # A choice rests on the last few times, as any one run may have loa
 VISITS_FOR_A_PLAN, PAUSE_FACTOR = 20, 8
 RUNS_TO_HALVE_VISITS = 400
 
+# Timing a run takes up to 50 microseconds. So one with plans lets others go untimed for a while,
+# once the rewritten model has been left out for some runs.
+UNTIMED_SECONDS, MAX_UNTIMED_RUNS, QUIET_RUNS = 0.05, 127, 16
+
 
 class Route(enum.Enum):
     """Which model takes a run, and in what state that finds it."""
@@ -45,12 +49,13 @@ class Times:
         self.original: deque[float] = deque(maxlen=SAMPLES)
         self.rewritten: deque[float] = deque(maxlen=SAMPLES)
 
-    def favour_rewritten(self) -> bool:
-        """Return whether the rewritten model has been seen to be the quicker."""
+    def quicker(self) -> Route | None:
+        """Return the route that has been seen to be the quicker, if both have been timed."""
         if len(self.original) < SAMPLES or not self.rewritten:
-            return False
+            return None
         # The rewritten model's first runs load kernels. The original's odd run may find a plan.
-        return min(self.rewritten) < sorted(self.original)[(SAMPLES - 1) // 2]
+        is_rewritten = min(self.rewritten) < sorted(self.original)[(SAMPLES - 1) // 2]
+        return Route.REWRITTEN if is_rewritten else Route.PLANNED
 
 
 class History:
@@ -102,15 +107,22 @@ class Router:
         """Whether the rewritten model is loaded, but has long had no run."""
         return self._is_loaded and self._idle_runs >= IDLE_RUNS
 
-    def choose(self, shapes: Hashable, size: int) -> Route:
-        """Return the route for inputs of these shapes, which have so many elements in all."""
-        if not self._runs:
+    def choose(self, shapes: Hashable, size: int, being_planned: Sequence[Hashable] = ()) -> Route:
+        """Return the route for inputs of these shapes, which have so many elements in all.
+
+        `being_planned` has the shapes that other threads are having the original plan right now.
+        """
+        if not self._runs and all(each == shapes for each in being_planned):
             return Route.FIRST
         if shapes in self.kept:
             return Route.KEPT
-        if not self._is_loaded and not self._is_worth_loading():
+        if not self._is_loaded and not self._is_worth_loading(len(being_planned)):
             return Route.PLANNED
-        if self._deserves_a_plan(self._histories[shapes]) or not self._beats_planning(size):
+        times = self._times_by_size[size.bit_length()]
+        # Plans are made one after another, so a trial by each thread would hold them all up.
+        if being_planned and times.quicker() is not Route.PLANNED:
+            return Route.REWRITTEN
+        if self._deserves_a_plan(self._histories[shapes]) or not self._beats_planning(times, size):
             return Route.PLANNED
         return Route.REWRITTEN
 
@@ -142,6 +154,14 @@ class Router:
         if len(self.kept) > self._plans_kept:
             del self.kept[next(iter(self.kept))]
 
+    def allow_untimed_runs(self, seconds: float) -> int:
+        """Return how many runs with plans need not be noted, after one that took so long."""
+        if self._is_loaded and self._idle_runs < QUIET_RUNS:
+            return 0  # Their visits decide which shapes keep their plans.
+        runs = min(int(UNTIMED_SECONDS / seconds), MAX_UNTIMED_RUNS) if seconds else 0
+        self._idle_runs += runs
+        return runs
+
     def note_loading(self) -> None:
         """Note that the rewritten model is ready."""
         self._is_loaded, self._idle_runs, self._rewritten_runs = True, 0, 0
@@ -167,25 +187,25 @@ class Router:
         history.pause -= 1
         return history
 
-    def _is_worth_loading(self) -> bool:
+    def _is_worth_loading(self, plans_under_way: int) -> bool:
         """Return whether new shapes are likely to save the time of a load, or hardly to feel it."""
         planning = self._convolutions() * PLAN_SECONDS
         measured = min(self._plan_times, default=None)
-        seconds, plans = planning if measured is None else measured, self._plans + 1
+        seconds = planning if measured is None else measured
+        plans = self._plans + plans_under_way + 1
         # Whatever else a run does may take twice as long once it is rewritten.
         saving = min(seconds, planning) - max(seconds - planning, 0)
         affordable = TRIAL_SHARE * (measured or 0) * max(plans, TRIAL_RUNS)
         cost = self._load_seconds * self._reluctance
         return planning > 0 and max(saving * plans * OUTLOOK, affordable) >= cost
 
-    def _beats_planning(self, size: int) -> bool:
+    def _beats_planning(self, times: Times, size: int) -> bool:
         """Return whether the rewritten model is the quicker for a new shape, or is yet to be timed.
 
         It also returns False if the original has to be timed. That is put off where it can be, as
         one such run may take as long as hundreds of the others.
         """
-        times = self._times_by_size[size.bit_length()]
-        if len(times.rewritten) < SAMPLES or times.favour_rewritten():
+        if len(times.rewritten) < SAMPLES or times.quicker() is Route.REWRITTEN:
             return True
         least = self._quickest_plan
         if least is None and self._rewritten_seconds < SECONDS_ON_TRUST:

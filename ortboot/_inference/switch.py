@@ -30,13 +30,12 @@ if TYPE_CHECKING:
     from ortboot._ort.request import SessionRequest
 
     Answer = Callable[[Call], Sequence[Any]]
+    InputShapes = tuple[tuple[int, ...], ...]
 
 # Importing onnx, a small session and its first run take about this long, and weights add to that.
 LOAD_SECONDS, LOAD_BYTES_PER_SECOND = 0.6, 200e6
 # A convolution takes a batch, channels and at least one more dimension.
 LEAST_RANK_OF_A_CONVOLUTION = 3
-# Timing a run takes a few microseconds. So after a quick one, some more with plans go untimed.
-QUICK_SECONDS, UNTIMED_RUNS = 0.002, 127
 # If new shapes have gone back and forth this often, each of the two models needs its memory.
 MAX_HANDOVERS = 8
 
@@ -59,6 +58,7 @@ class Switch:
             convolutions=functools.lru_cache()(count),
         )
         self._untimed_runs = 0
+        self._being_planned: dict[int, InputShapes] = {}  # Each key is a thread.
         self._last_for_new_shape, self._handovers = Route.PLANNED, 0
 
         self._twin: Session | None = None
@@ -73,44 +73,30 @@ class Switch:
         if self._untimed_runs <= 0:
             return self._has_given_up
         self._untimed_runs -= 1
-        return tuple([arrays[name].shape for name in self._inputs]) in self._router.kept
+        shapes: InputShapes = ()
+        for name in self._inputs:  # A comprehension would add a percent to the quickest runs.
+            shapes += (arrays[name].shape,)
+        return shapes in self._router.kept
 
     def run(self, call: Call, on_original: Answer, on_twin: Answer) -> Sequence[Any]:
         """Answer a call on the model that is likely to be quicker, or else on the original."""
         if self._has_given_up:
             return on_original(call)
         shapes = tuple([_shape_of(call.feed.get(name)) for name in self._inputs])
-        size = sum(map(math.prod, shapes))
-        with self._lock:
-            route = self._router.choose(shapes, size)
+        if self._untimed_runs > 0 and shapes in self._router.kept:
+            self._untimed_runs -= 1
+            return on_original(call)
 
-        # Some rewritten models fail on an empty batch, which says nothing about larger ones.
-        suits_twin = route is Route.REWRITTEN and 0 < size < self._size_limit
-        twin = self._load(call) if suits_twin else None
-        failure = None
-        if twin:
-            self._hand_over(route, call)
-            try:
-                return self._run_on_twin(twin, on_twin, call, shapes, size)
-            except Exception as error:
-                if failures.is_capture_conflict(error) or not failures.is_from_ort(error):
-                    raise
-                log(f"the rewritten model has failed: {error}")
-                failure = "does not fit in memory" if failures.is_out_of_memory(error) else "fails"
-
-        route = Route.PLANNED if route is Route.REWRITTEN else route
-        if route is not Route.KEPT:
-            self._hand_over(Route.PLANNED, call)
-        with nullcontext() if route is Route.KEPT else self._alone_if_exhaustive():
-            start = time.perf_counter()
-            outputs = on_original(call)
-            self._note(route, shapes, size, time.perf_counter() - start, outputs)
-        if failure:  # The original has shown that the call was not to blame.
-            self._size_limit = min(size, self._size_limit)
-            self._report_once(CannotRewrite(f"the rewritten model {failure} (see the log)"))
-        if self._router.is_idle and self._may_free_memory():
-            self._unload()
-        return outputs
+        thread = threading.get_ident()
+        try:
+            with self._lock:
+                others = list(self._being_planned.values())
+                route = self._router.choose(shapes, _size_of(shapes), others)
+                if route in (Route.FIRST, Route.PLANNED):
+                    self._being_planned[thread] = shapes
+            return self._follow(route, shapes, call, on_original, on_twin)
+        finally:
+            self._being_planned.pop(thread, None)
 
     @property
     def is_loaded(self) -> bool:
@@ -130,6 +116,39 @@ class Switch:
             self._unload()
             self._report_once(CannotRewrite("the rewritten model does not fit in memory"))
 
+    def _follow(
+        self, route: Route, shapes: InputShapes, call: Call, on_original: Answer, on_twin: Answer
+    ) -> Sequence[Any]:
+        """Answer a call by a route. The original steps in if the twin cannot."""
+        # Some rewritten models fail on an empty batch, which says nothing about larger ones.
+        suits_twin = route is Route.REWRITTEN and 0 < _size_of(shapes) < self._size_limit
+        twin = self._load(call) if suits_twin else None
+        failure = None
+        if twin:
+            self._hand_over(route, call)
+            try:
+                return self._run_on_twin(twin, on_twin, call, shapes)
+            except Exception as error:
+                if failures.is_capture_conflict(error) or not failures.is_from_ort(error):
+                    raise
+                log(f"the rewritten model has failed: {error}")
+                failure = "does not fit in memory" if failures.is_out_of_memory(error) else "fails"
+
+        route = Route.PLANNED if route is Route.REWRITTEN else route
+        if route is not Route.KEPT:
+            self._hand_over(Route.PLANNED, call)
+        will_search = self._is_exhaustive and route is not Route.KEPT
+        with state.gate.shared() if will_search else nullcontext():
+            start = time.perf_counter()
+            outputs = on_original(call)
+            self._note(route, shapes, time.perf_counter() - start, outputs)
+        if failure:  # The original has shown that the call was not to blame.
+            self._size_limit = min(_size_of(shapes), self._size_limit)
+            self._report_once(CannotRewrite(f"the rewritten model {failure} (see the log)"))
+        if self._router.is_idle and self._may_free_memory():
+            self._unload()
+        return outputs
+
     def _unload(self) -> None:
         with self._twin_lock, self._alone_if_exhaustive(), state.capture_lock:
             if self._twin:
@@ -139,16 +158,17 @@ class Switch:
                     self._router.note_unloading()
 
     def _note(
-        self, route: Route, shapes: object, size: int, seconds: float, outputs: Sequence[Any]
+        self, route: Route, shapes: InputShapes, seconds: float, outputs: Sequence[Any]
     ) -> None:
         """Tell the router of a run that has taken so long."""
+        results = tuple(map(_shape_of, outputs))
         with self._lock:
-            self._router.note(route, shapes, size, seconds, tuple(map(_shape_of, outputs)))
-        if route is Route.KEPT and seconds < QUICK_SECONDS and not self._twin:
-            self._untimed_runs = UNTIMED_RUNS
+            self._router.note(route, shapes, _size_of(shapes), seconds, results)
+            if route is Route.KEPT:
+                self._untimed_runs = self._router.allow_untimed_runs(seconds)
 
     def _run_on_twin(
-        self, twin: Session, on_twin: Answer, call: Call, shapes: object, size: int
+        self, twin: Session, on_twin: Answer, call: Call, shapes: InputShapes
     ) -> Sequence[Any]:
         """Run a call, and again with an empty arena if earlier shapes have left no room in it."""
         call = call._replace(native=private.native(twin), inherited=twin.run)
@@ -162,7 +182,7 @@ class Switch:
         if outputs is None:
             self.release_memory()
             outputs = on_twin(call)
-        self._note(Route.REWRITTEN, shapes, size, time.perf_counter() - start, outputs)
+        self._note(Route.REWRITTEN, shapes, time.perf_counter() - start, outputs)
         return outputs
 
     def _load(self, call: Call) -> Session | None:
@@ -204,10 +224,7 @@ class Switch:
         return memory.idle_probe(self._gpu).is_idle()
 
     def _alone_if_exhaustive(self) -> ContextManager[None]:
-        """Keep exhaustive searches apart from each other, and from a session's start or end.
-
-        They are not safe beside such work of other threads.
-        """
+        """Keep out exhaustive searches, which may crash if a session begins or ends meanwhile."""
         return state.gate.exclusive() if self._is_exhaustive else nullcontext()
 
     def _report_once(self, reason: CannotRewrite) -> None:
@@ -256,6 +273,10 @@ def _convolutions_in(model: str | bytes, recorded: int) -> int:
 
 def _count(nodes: PlacedNodes) -> int:
     return sum(node.provider == CUDA and node.operator in PLANNED_OPERATORS for node in nodes)
+
+
+def _size_of(shapes: InputShapes) -> int:
+    return sum(map(math.prod, shapes))
 
 
 def _shape_of(value: object) -> tuple[int, ...]:

@@ -146,6 +146,34 @@ def test_a_dropped_model_comes_back_with_new_shapes():
     assert loads == 2 and routes[-60:] == [Route.REWRITTEN] * 60
 
 
+@pytest.mark.parametrize("planned, route", [(0.001, Route.PLANNED), (9.0, Route.REWRITTEN)])
+def test_threads_plan_side_by_side_only_once_that_is_seen_to_be_quicker(planned, route):
+    router = Router(8, LOAD_SECONDS, lambda: 50)
+    router.note_loading()
+    for turn in range(shapes.SAMPLES):
+        router.note(Route.REWRITTEN, turn, 100, 0.5, None)
+    assert router.choose("new", 100) is Route.PLANNED  # The original has to be timed.
+    for turn in range(shapes.SAMPLES):
+        assert router.choose("new", 100, being_planned=[turn]) is Route.REWRITTEN
+        router.note(Route.PLANNED, turn, 100, planned, None)
+    assert router.choose("new", 100, being_planned=["other"]) is route
+
+
+@pytest.mark.parametrize("seconds, runs", [(0.00001, 127), (0.003, 16), (0.3, 0), (0, 0)])
+def test_quick_runs_are_seldom_timed(seconds, runs):
+    assert Router(8, LOAD_SECONDS, pytest.fail).allow_untimed_runs(seconds) == runs
+
+
+def test_every_run_is_timed_while_both_models_have_work_and_untimed_ones_count_as_idle():
+    router, allowed = Router(8, LOAD_SECONDS, lambda: 50), []
+    router.note_loading()
+    while not router.is_idle:
+        router.note(Route.KEPT, "one", 100, 0.003, None)
+        allowed.append(router.allow_untimed_runs(0.003))
+    assert allowed[:20] == [0] * 15 + [16] * 5
+    assert len(allowed) + sum(allowed) == pytest.approx(shapes.IDLE_RUNS, abs=16)
+
+
 def test_endless_shapes_take_no_more_memory():
     router = Router(8, LOAD_SECONDS, lambda: 100)
     for size in range(20000):

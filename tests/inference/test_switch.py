@@ -473,25 +473,51 @@ def test_threads_load_one_twin(deep, search):
     assert deep.run(program) == [1, 320, []]
 
 
-def test_exhaustive_searches_take_turns(deep):
+def routes_of_threads(widths, **options):
+    """Start a run of each width while the first is still planning, and return their routes."""
+    from ortboot._inference.shapes import Router
+
+    def choose(router, *arguments):
+        route = original(router, *arguments)
+        chosen.append(route.name)
+        return route
+
+    def run(call, feed):
+        while len(chosen) < len(widths):
+            time.sleep(0.001)
+        return run_inherited(call, feed)
+
+    session = ortboot.create_session("model.onnx", provider_options=options)
+    from ortboot._inference.runner import Call
+
+    chosen, original, Router.choose = [], Router.choose, choose
+    run_inherited, Call.run_inherited = Call.run_inherited, run
+    list(ThreadPoolExecutor(len(widths)).map(lambda width: run_widths(session, width), widths))
+    return chosen
+
+
+@pytest.mark.parametrize("search", ["HEURISTIC", "EXHAUSTIVE"])
+def test_threads_that_start_together_plan_only_one_shape(deep, search):
+    taken = deep.run(lambda: routes_of_threads(range(5, 13), cudnn_conv_algo_search=search))
+    assert taken == ["FIRST", *["REWRITTEN"] * 7]
+
+
+@pytest.mark.parametrize("search", ["HEURISTIC", "EXHAUSTIVE"])
+def test_threads_of_one_shape_load_no_twin(deep, search):
+    taken = deep.run(lambda: routes_of_threads([5] * 8, cudnn_conv_algo_search=search))
+    assert taken == ["FIRST"] * 8
+
+
+def test_a_first_run_that_fails_is_no_shape(deep):
     def program():
-        from ortboot._inference.runner import Call
+        taken, session = routes(), ortboot.create_session("model.onnx")
+        try:
+            session.run(None, {"x": numpy.ones((1, 3, 4, 4), "float32")})
+        except Exception:
+            run_widths(session, 5, 5)
+        return taken
 
-        def run(call, feed):
-            inside.append(call)
-            time.sleep(0.01)
-            counts.append(len(inside))
-            inside.pop()
-            return original(call, feed)
-
-        inside, counts, original, Call.run_inherited = [], [], Call.run_inherited, run
-        options = {"cudnn_conv_algo_search": "EXHAUSTIVE"}
-        session = ortboot.create_session("few.onnx", provider_options=options)
-        list(ThreadPoolExecutor(4).map(lambda width: run_widths(session, width), range(4, 12)))
-        return counts
-
-    models.save(stack(layers=1), deep, "few.onnx")
-    assert deep.run(program) == [1] * 8
+    assert deep.run(program) == ["FIRST", "KEPT"]
 
 
 def save_with_data(environment):
