@@ -14,6 +14,8 @@ Operand = Union[str, int, Sequence[int], numpy.ndarray]
 
 END = 2**62  # A slice that stops here runs to the end of its axis.
 FIRST_WITH_SLICE_INPUTS, FIRST_WITH_PAD_INPUTS, FIRST_WITH_AXES_INPUT = 10, 11, 13
+# CUDA's Pad is many times as quick if it pads only the last two axes, of no more than so many.
+MOST_AXES_OF_A_QUICK_PAD = 4
 
 
 class Builder:
@@ -107,10 +109,12 @@ class Builder:
         return self.add("AveragePool", x, **windows) if has_steps else x
 
     def pad(self, x: str, before: Sequence[int], after: Sequence[int]) -> str:
-        """Put so many zeros before and after each axis."""
+        """Put so many zeros before and after each axis. The first two must get none."""
         pads = [*before, *after]
         if not any(pads):
             return x
+        if len(before) > MOST_AXES_OF_A_QUICK_PAD:
+            return self._pad_volumes(x, before, after)
         if self.opset >= FIRST_WITH_PAD_INPUTS:
             return self.add("Pad", x, pads)
         return self.add("Pad", x, pads=pads)
@@ -130,6 +134,18 @@ class Builder:
     def first_for(self, key: Hashable, value: str) -> str:
         """Return the value that was first given with a key."""
         return self._firsts.setdefault(key, value)
+
+    def _pad_volumes(self, x: str, before: Sequence[int], after: Sequence[int]) -> str:
+        """Pad the last three of five axes: first each plane, and then each stack of planes."""
+        shape = self.add("Shape", x)
+        depth, sides = self.slice(shape, 0, [2], [3]), self.slice(shape, 0, [3], [END])
+        planes = self.add("Reshape", x, self.concat([[-1, 1], sides], axis=0))
+        planes = self.pad(planes, [0, 0, *before[3:]], [0, 0, *after[3:]])
+        stacks = self.add("Reshape", planes, self.concat([[-1, 1], depth, self.area(planes)], 0))
+        stacks = self.pad(stacks, [0, 0, before[2], 0], [0, 0, after[2], 0])
+        return self.add(
+            "Reshape", stacks, self.add("Add", shape, numpy.add(before, after).tolist())
+        )
 
     def _constant(self, value: Operand) -> str:
         # Before version 4 of the format, an initializer would have to be an input of the model too.

@@ -212,7 +212,7 @@ def _with_all_phases(
 ) -> str:
     """Give a product rows of zeros for the phases that its blocks lack.
 
-    It goes axis by axis, because CUDA's Pad is many times as quick on the last two of four axes.
+    It goes axis by axis, so that each Pad is a quick one.
     """
     rows = 1  # One phase of the present axis has so many.
     for block, stride in reversed(list(zip(blocks, strides))):
