@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 import re
@@ -81,14 +82,18 @@ def import_early() -> None:
             raise
 
 
-def count_convolutions(model: str | bytes) -> int:
-    """Count a model's convolutions without onnx. One that cannot be read has none."""
+def count_convolutions(model: str | bytes, most: int | None = None) -> int:
+    """Count a model's convolutions without onnx, up to `most`. An unreadable one has none."""
+
+    def count(content: bytes | mmap.mmap) -> int:
+        return len(list(itertools.islice(CONVOLUTION.finditer(content), most)))
+
     if isinstance(model, bytes):
-        return len(CONVOLUTION.findall(model))
+        return count(model)
     try:
         with open(model, "rb") as file:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                return len(CONVOLUTION.findall(content))
+                return count(content)
     except (OSError, ValueError) as error:
         if signals.is_from_handler(error):  # A TimeoutError is an OSError.
             raise
@@ -105,7 +110,7 @@ def load(request: SessionRequest, kind: type[Session] | Unfinished | None) -> Se
 
     Call this alone in the gate, because other threads may be using the same options.
     """
-    if not is_ort_format(request.model) and not count_convolutions(request.model):
+    if not is_ort_format(request.model) and not count_convolutions(request.model, most=1):
         raise LeftAlone("it has no convolution")
     with _as_refusal(but_memory=True):
         content, facts = _rewrite(request.model)

@@ -14,6 +14,7 @@ Operand = Union[str, int, Sequence[int], numpy.ndarray]
 
 END = 2**62  # A slice that stops here runs to the end of its axis.
 FIRST_WITH_SLICE_INPUTS, FIRST_WITH_PAD_INPUTS, FIRST_WITH_AXES_INPUT = 10, 11, 13
+FIRST_WITH_NUM_OUTPUTS = 18
 # CUDA's Pad is many times as quick if it pads only the last two axes, of no more than so many.
 MOST_AXES_OF_A_QUICK_PAD = 4
 
@@ -70,6 +71,17 @@ class Builder:
         first = parts[0]
         is_alone = len(parts) == 1 and isinstance(first, str)
         return str(first) if is_alone else self.add("Concat", *parts, axis=axis)
+
+    def split(self, x: str, parts: int) -> list[str]:
+        """Cut a tensor into so many equal parts, along its first axis."""
+        if parts == 1:
+            return [x]
+        count = {"num_outputs": parts} if self.opset >= FIRST_WITH_NUM_OUTPUTS else {}
+        name = self.add("Split", x, **count)
+        names = [f"{name}:{index}" for index in range(parts)]
+        if self._nodes and self._nodes[-1].name == name:  # Otherwise it was written earlier.
+            self._nodes[-1].output[:] = names
+        return names
 
     def sum(self, terms: Sequence[str]) -> str:
         """Add up terms, in such a way that each is computed only when its turn has come.

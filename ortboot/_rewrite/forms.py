@@ -20,8 +20,8 @@ from ortboot._rewrite.convolution import Axis, Convolution
 FIRST_WITH_RANGE = 11
 # Slices take a kernel launch for each tap. A Gather and its indexes take about this many in all.
 MAX_SLICES = 4
-# Indexes that are shared stay in memory, so they may take only this much of the input's.
-MAX_SHARED_INDEXES = 2 / 3
+# Indexes that take no more than this share of the input's memory are made at once, and are shared.
+MAX_KEPT_INDEXES = 2 / 3
 ALIGNMENT = 8  # cuBLAS has its quickest kernels for rows of a multiple of so many elements.
 
 
@@ -124,8 +124,8 @@ def _by_gathering(
 ) -> tuple[str, str]:
     """Gather the patches for a part of the outputs at a time. Return the result and its lengths."""
     rows, zeros = builder.add("Flatten", padded, axis=2), [0] * len(conv.axes)
-    like = padded
-    if conv.taps <= MAX_SHARED_INDEXES * conv.groups * conv.inputs:
+    like, has_few_indexes = padded, conv.taps <= MAX_KEPT_INDEXES * conv.groups * conv.inputs
+    if has_few_indexes:
         like = builder.first_for((x.like, repr([axis.pads for axis in conv.axes])), padded)
     # These are the indexes of a channel's elements, in the channel's own shape.
     area = builder.add("Cast", builder.add("Gather", builder.area(like), 0), to=TensorProto.INT32)
@@ -134,13 +134,19 @@ def _by_gathering(
 
     # Each tap reads at a fixed offset from the corner of its patch.
     spans, dilations = [axis.span for axis in conv.axes], [axis.dilation for axis in conv.axes]
-    offsets = builder.add("Reshape", builder.slice(indexes, 0, zeros, spans, dilations), [-1, 1, 1])
+    offsets = builder.add("Reshape", builder.slice(indexes, 0, zeros, spans, dilations), [1, -1, 1])
     corners = _read_by(builder, conv, indexes, 0, zeros)
     lengths, corners = builder.add("Shape", corners), builder.add("Reshape", corners, [-1])
 
+    table = _in_equal_parts(builder, corners, parts)
+    if has_few_indexes:
+        positions = builder.split(builder.add("Add", offsets, table), parts)
+    else:
+        positions = [builder.add("Add", offsets, each) for each in builder.split(table, parts)]
+
     matrix, products = _as_matrix(builder, conv, weights, x), []
-    for part in _equal_parts(builder, corners, parts):
-        patches = builder.add("Gather", rows, builder.add("Add", offsets, part), axis=1)
+    for part in positions:
+        patches = builder.add("Gather", rows, part, axis=1)
         patches = builder.add("Reshape", patches, [-1, conv.groups, conv.inputs * conv.taps, 0])
         products.append(builder.add("MatMul", matrix, patches))
     if parts == 1:
@@ -151,10 +157,10 @@ def _by_gathering(
     return builder.add("Slice", joined, [0], builder.add("Shape", corners), [1]), lengths
 
 
-def _equal_parts(builder: Builder, row: str, parts: int) -> list[str]:
-    """Cut a row into parts of one aligned length. The row starts again to fill them up."""
+def _in_equal_parts(builder: Builder, row: str, parts: int) -> str:
+    """Reshape a row to [parts, 1, an aligned length]. The row starts again to fill that up."""
     if parts == 1:
-        return [row]
+        return row
     length, step = builder.add("Shape", row), parts * ALIGNMENT
     filled = builder.add("Div", builder.add("Add", length, [step - 1]), [step])
     filled = builder.add("Mul", filled, [step])
@@ -162,8 +168,7 @@ def _equal_parts(builder: Builder, row: str, parts: int) -> list[str]:
     repeats = builder.add("Div", [step], builder.add("Add", length, [1]))
     repeats = builder.add("Mul", builder.add("Add", repeats, [1]), [2])
     row = builder.add("Slice", builder.add("Tile", row, repeats), [0], filled)
-    table = builder.add("Reshape", row, [parts, -1])
-    return [builder.slice(table, 0, [index], [index + 1]) for index in range(parts)]
+    return builder.add("Reshape", row, [parts, 1, -1])
 
 
 def _by_slicing(

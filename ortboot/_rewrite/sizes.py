@@ -18,7 +18,7 @@ from ortboot._rewrite.graphs import all_graphs, constants_of
 # The patches of a convolution may take this many times the memory of the model's largest tensor,
 # and whatever its own largest takes less than that one.
 ROOM_FOR_PATCHES = 1
-MAX_PARTS = 32  # Each takes four kernel launches.
+MAX_PARTS = 32  # Each takes two or three kernel launches.
 UNKNOWN = 0.0
 WITHOUT_POSITIONS = ("Global", "Reduce", "Shape", "Size")  # The names of operators start so.
 

@@ -62,7 +62,7 @@ def test_generated_convolutions(first_seed, room, monkeypatch):
 
 
 def test_generated_networks(monkeypatch):
-    monkeypatch.setattr(forms, "MAX_SHARED_INDEXES", 1000)
+    monkeypatch.setattr(forms, "MAX_KEPT_INDEXES", 1000)
     for seed in range(300):
         print(f"seed {seed}")
         assert_same_results(*generated_network(seed), tolerance=1e-4)
