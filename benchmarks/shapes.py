@@ -40,6 +40,7 @@ PLAIN = "plain(model, 'DEFAULT')", "plain(model, 'HEURISTIC')"
 CPU = "cpu(model)"
 # The ways that plan are so slow that they get only the first few of the shapes.
 NEW_SHAPES, FEW = 32, 5
+THREADS = 8
 PAGES = {
     "CPU": "import ortboot; ortboot.preload()",
     "By default": "import ortboot; ortboot.patch(override_cpu=True)",
@@ -63,8 +64,8 @@ def new_shapes(name, count):
     return shapes
 
 
-def run(path, ways, shapes):
-    return finish(start(program("shapes"), json.dumps([path, ways, shapes])))
+def run(path, ways, shapes, threads=1):
+    return finish(start(program("shapes"), json.dumps([path, ways, shapes, threads])))
 
 
 def new(arguments):
@@ -84,6 +85,16 @@ def new(arguments):
     header = ["Model", "auto", "changing", "fixed", "Plain", "CPU", "auto / plain", "auto / CPU"]
     title = "A new shape in ms, and the GPU's peak memory over that of fixed"
     table(title, [*header, "Memory, auto", "Memory, changing"], rows)
+
+
+def threads(arguments):
+    rows = []
+    for name in arguments.models:
+        path, shapes = path_of(name, arguments), new_shapes(name, 2 * NEW_SHAPES)
+        halves = [run(path, [way], shapes, THREADS) for way in (AUTO, CHANGING, PLAIN[0])]
+        rows.append([name, *(f"{first:.0f}; {second:.0f}" for first, second in halves)])
+    title = f"The first {NEW_SHAPES} shapes and the next, from {THREADS} threads, in ms"
+    table(title, ["Model", "auto", "changing", "Plain"], rows)
 
 
 def pages(arguments):
@@ -120,7 +131,7 @@ def costs(arguments):
     batches = [(batch, 3, 224, 224) for batch in range(1, 9)]
     times = {
         "One shape, ResNet-50's first result": in_fresh_processes(
-            resnet, one, 2 * arguments.rounds
+            resnet, one, 6 * arguments.rounds
         ),
         "One shape, ResNet-50 once warm": once_settled(resnet, one, 400),
         "One shape, two small convolutions": once_settled(upscaler, [(1, 3, 32, 32)], 4000),
@@ -134,7 +145,7 @@ def costs(arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (new, pages, costs)}
+    parts = {part.__name__: part for part in (new, threads, pages, costs)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--models", type=lambda text: text.split(","), default=list(SHAPES))

@@ -1,12 +1,14 @@
 """Run sessions of one model in turns on some shapes. Print their times and the GPU's peak memory.
 
-The argument is JSON: the model's path, an expression for each session, and the inputs' shapes.
+The argument is JSON: the model's path, an expression for each session, the inputs' shapes, and a
+number of threads. Several threads get one session, and a time for each half of the shapes.
 """
 
 import ctypes
 import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import ortboot
 
@@ -48,11 +50,23 @@ def used_mib():
     return (total.value - free.value) / 2**20
 
 
+def in_threads(session, shapes, threads):
+    feeds = [feed_for(session, shape, turn) for turn, shape in enumerate(shapes)]
+    with ThreadPoolExecutor(threads) as pool:
+        for half in (feeds[: len(feeds) // 2], feeds[len(feeds) // 2 :]):
+            start = time.perf_counter()
+            list(pool.map(lambda feed: len(session.run(None, feed)), half))
+            yield (time.perf_counter() - start) * 1000
+
+
 def main():
-    model, ways, shapes = json.loads(sys.argv[1])
+    model, ways, shapes, threads = json.loads(sys.argv[1])
     start = time.perf_counter()
     names = {"ortboot": ortboot, "plain": plain, "cpu": cpu, "model": model}
     sessions = [eval(way, names) for way in ways]
+    if threads > 1:
+        print(json.dumps(list(in_threads(sessions[0], shapes, threads))))
+        return
     creation, times, peak = time.perf_counter() - start, [[] for _ in ways], 0
     for turn, shape in enumerate(shapes):
         feed = feed_for(sessions[0], shape, turn)
