@@ -29,7 +29,7 @@ VISITS_FOR_A_PLAN, PAUSE_FACTOR = 20, 8
 RUNS_TO_HALVE_VISITS = 400
 
 # Timing a run takes up to 50 microseconds. So one with plans lets others go untimed for a while,
-# once the rewritten model has been left out for some runs.
+# if the rewritten model has had none of the last few runs.
 UNTIMED_SECONDS, MAX_UNTIMED_RUNS, QUIET_RUNS = 0.05, 127, 16
 
 
@@ -154,8 +154,10 @@ class Router:
         if len(self.kept) > self._plans_kept:
             del self.kept[next(iter(self.kept))]
 
-    def allow_untimed_runs(self, seconds: float) -> int:
+    def allow_untimed_runs(self, shapes: Hashable, seconds: float) -> int:
         """Return how many runs with plans need not be noted, after one that took so long."""
+        if shapes not in self.kept:  # That run has planned anyway, and so may the next.
+            return 0
         if self._is_loaded and self._idle_runs < QUIET_RUNS:
             return 0  # Their visits decide which shapes keep their plans.
         runs = min(int(UNTIMED_SECONDS / seconds), MAX_UNTIMED_RUNS) if seconds else 0

@@ -165,7 +165,7 @@ class Switch:
         with self._lock:
             self._router.note(route, shapes, _size_of(shapes), seconds, results)
             if route is Route.KEPT:
-                self._untimed_runs = self._router.allow_untimed_runs(seconds)
+                self._untimed_runs = self._router.allow_untimed_runs(shapes, seconds)
 
     def _run_on_twin(
         self, twin: Session, on_twin: Answer, call: Call, shapes: InputShapes

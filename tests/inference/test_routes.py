@@ -161,7 +161,12 @@ def test_threads_plan_side_by_side_only_once_that_is_seen_to_be_quicker(planned,
 
 @pytest.mark.parametrize("seconds, runs", [(0.00001, 127), (0.003, 16), (0.3, 0), (0, 0)])
 def test_quick_runs_are_seldom_timed(seconds, runs):
-    assert Router(8, LOAD_SECONDS, pytest.fail).allow_untimed_runs(seconds) == runs
+    router = Router(8, LOAD_SECONDS, lambda: 2)
+    router.note(Route.FIRST, "one", 100, 1.0, "outputs")
+    router.note(Route.KEPT, "one", 100, seconds, "outputs")
+    assert router.allow_untimed_runs("one", seconds) == runs
+    router.note(Route.KEPT, "one", 100, 0.005, "longer outputs")
+    assert router.allow_untimed_runs("one", 0.005) == 0
 
 
 def test_every_run_is_timed_while_both_models_have_work_and_untimed_ones_count_as_idle():
@@ -169,7 +174,7 @@ def test_every_run_is_timed_while_both_models_have_work_and_untimed_ones_count_a
     router.note_loading()
     while not router.is_idle:
         router.note(Route.KEPT, "one", 100, 0.003, None)
-        allowed.append(router.allow_untimed_runs(0.003))
+        allowed.append(router.allow_untimed_runs("one", 0.003))
     assert allowed[:20] == [0] * 15 + [16] * 5
     assert len(allowed) + sum(allowed) == pytest.approx(shapes.IDLE_RUNS, abs=16)
 
