@@ -112,11 +112,12 @@ class Router:
 
         `being_planned` has the shapes that other threads are having the original plan right now.
         """
-        if not self._runs and all(each == shapes for each in being_planned):
+        others = set(being_planned) - {shapes}
+        if not self._runs and not others:
             return Route.FIRST
         if shapes in self.kept:
             return Route.KEPT
-        if not self._is_loaded and not self._is_worth_loading(len(being_planned)):
+        if not self._is_loaded and not self._is_worth_loading(len(others)):
             return Route.PLANNED
         times = self._times_by_size[size.bit_length()]
         # Plans are made one after another, so a trial by each thread would hold them all up.

@@ -146,6 +146,13 @@ def test_a_dropped_model_comes_back_with_new_shapes():
     assert loads == 2 and routes[-60:] == [Route.REWRITTEN] * 60
 
 
+def test_shapes_that_threads_are_planning_count_once_each_towards_a_load():
+    router = Router(8, LOAD_SECONDS, lambda: 10)
+    router.note(Route.FIRST, 0, 100, 1.0, None)
+    assert router.choose(1, 100, being_planned=[1] * 7) is Route.PLANNED
+    assert router.choose(1, 100, being_planned=range(2, 9)) is Route.REWRITTEN
+
+
 @pytest.mark.parametrize("planned, route", [(0.001, Route.PLANNED), (9.0, Route.REWRITTEN)])
 def test_threads_plan_side_by_side_only_once_that_is_seen_to_be_quicker(planned, route):
     router = Router(8, LOAD_SECONDS, lambda: 50)
