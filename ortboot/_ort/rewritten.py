@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-import mmap
+import io
+import math
 import os
 import re
 import time
@@ -27,6 +27,7 @@ DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 WEIGHTS_OUTSIDE_ARENA = "session.use_device_allocator_for_initializers"
 # Protobuf writes a node's operator as the tag of field 4, the name's length, and the name.
 CONVOLUTION = re.compile(b"\x22(?:\x04Conv|\x0dConvTranspose)")
+BLOCK_BYTES = 2**20
 
 
 class CannotRewrite(Exception):
@@ -82,22 +83,23 @@ def import_early() -> None:
             raise
 
 
-def count_convolutions(model: str | bytes, most: int | None = None) -> int:
-    """Count a model's convolutions without onnx, up to `most`. An unreadable one has none."""
+def count_convolutions(model: str | bytes, enough: float = math.inf) -> int:
+    """Count a model's convolutions without onnx, and stop once there are enough.
 
-    def count(content: bytes | mmap.mmap) -> int:
-        return len(list(itertools.islice(CONVOLUTION.finditer(content), most)))
-
-    if isinstance(model, bytes):
-        return count(model)
+    An unreadable model has none. A file is not mapped, as SIGBUS would end the process if somebody
+    overwrote it meanwhile.
+    """
+    count = 0
     try:
-        with open(model, "rb") as file:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                return count(content)
+        with io.BytesIO(model) if isinstance(model, bytes) else open(model, "rb") as file:
+            # Each block ends at a newline, which no match contains.
+            while count < enough and (block := file.read(BLOCK_BYTES) + file.readline()):
+                count += len(CONVOLUTION.findall(block))
     except (OSError, ValueError) as error:
         if signals.is_from_handler(error):  # A TimeoutError is an OSError.
             raise
         return 0
+    return count
 
 
 def newest_opset(release: tuple[int, ...]) -> int:
@@ -110,7 +112,7 @@ def load(request: SessionRequest, kind: type[Session] | Unfinished | None) -> Se
 
     Call this alone in the gate, because other threads may be using the same options.
     """
-    if not is_ort_format(request.model) and not count_convolutions(request.model, most=1):
+    if not is_ort_format(request.model) and not count_convolutions(request.model, enough=1):
         raise LeftAlone("it has no convolution")
     with _as_refusal(but_memory=True):
         content, facts = _rewrite(request.model)

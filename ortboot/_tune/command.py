@@ -54,7 +54,8 @@ class Tuning(NamedTuple):
     def has_changing_convolutions(self) -> bool:
         """Whether the model has convolutions, and has been seen to take more than one shape."""
         feeds = [*self.workload.feeds, *self.workload.extra_feeds] if self.workload else []
-        return len(set(map(inputs.shapes_of, feeds))) > 1 and count_convolutions(self.model) > 0
+        has_several_shapes = len(set(map(inputs.shapes_of, feeds))) > 1
+        return has_several_shapes and count_convolutions(self.model, enough=1) > 0
 
 
 def tune(

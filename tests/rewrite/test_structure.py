@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 from support.convolutions import model_of, normal, operators_of, rewrite, stack
 
+from ortboot._ort import rewritten
 from ortboot._rewrite import graphs, sizes
 from ortboot._rewrite.convolution import Axis, Convolution
 
@@ -22,11 +23,23 @@ def test_all_but_the_nodes_survives():
     model.producer_name, model.doc_string, model.graph.doc_string = "maker", "a model", "a graph"
     helper.set_model_props(model, {"character": "a\nb"})
     model.graph.initializer.append(onnx.numpy_helper.from_array(normal(3), "unused"))
-    rewritten = rewrite(model).model
-    assert [rewritten.graph.node[-1].name, *rewritten.graph.node[-1].output] == ["the node", "y"]
-    for each in (model, rewritten):
+    result = rewrite(model).model
+    assert [result.graph.node[-1].name, *result.graph.node[-1].output] == ["the node", "y"]
+    for each in (model, result):
         del each.graph.node[:]
-    assert rewritten == model
+    assert result == model
+
+
+@pytest.mark.parametrize("block_bytes", range(1, 40, 3))
+def test_convolutions_are_counted_wherever_a_block_ends(block_bytes, monkeypatch, tmp_path):
+    monkeypatch.setattr(rewritten, "BLOCK_BYTES", block_bytes)
+    model, path = stack(layers=9), str(tmp_path / "model.onnx")
+    model.graph.node[4].op_type = "ConvTranspose"
+    assert rewritten.count_convolutions(path) == 0
+    onnx.save(model, path)
+    for each in (path, model.SerializeToString()):
+        assert rewritten.count_convolutions(each) == 9
+        assert rewritten.count_convolutions(each, enough=1) == 1
 
 
 @pytest.mark.parametrize("opset", [9, 10, 11, 13, 18, 21])
