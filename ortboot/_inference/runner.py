@@ -1,8 +1,8 @@
 """What `run` does for a session of ortboot's.
 
 A runner belongs to a native session, and ends with it. So it must never refer to that, nor to the
-caller's session, and each call brings them along. A run waits for another only if `Switch` says so:
-while that loads a twin, or has cuDNN search exhaustively.
+caller's session, and each call brings them along. A run waits for another only while `Switch` loads
+or drops a twin.
 """
 
 from __future__ import annotations

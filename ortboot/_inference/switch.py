@@ -90,8 +90,8 @@ class Switch:
         thread = threading.get_ident()
         try:
             with self._lock:
-                others = list(self._being_planned.values())
-                route = self._router.choose(shapes, _size_of(shapes), others)
+                being_planned = list(self._being_planned.values())
+                route = self._router.choose(shapes, _size_of(shapes), being_planned)
                 if route in (Route.FIRST, Route.PLANNED):
                     self._being_planned[thread] = shapes
             return self._follow(route, shapes, call, on_original, on_twin)
@@ -186,7 +186,7 @@ class Switch:
         return outputs
 
     def _load(self, call: Call) -> Session | None:
-        """Return the twin, if there can be one. Waiting for a load takes less than planning."""
+        """Return the twin, if there can be one. The first call loads it, and any others wait."""
         if twin := self._twin:
             return twin
         with self._twin_lock:
