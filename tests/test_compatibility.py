@@ -13,7 +13,7 @@ from support import described, machine, models, native
 import ortboot
 from ortboot import _errors
 from ortboot._doctor.report import Cause
-from ortboot._fix import planning
+from ortboot._fix import command
 from ortboot._fix.installers import pip
 from ortboot._system.packages import Package
 
@@ -239,7 +239,7 @@ def test_what_an_earlier_fix_left_behind_is_recognised(tmp_path, installer, mani
         draft = next(pip.drafts(job))
         assert not draft.requirements and [step.purpose != "" for step in draft.writes] == [True]
     else:
-        assert planning.is_settled(job)
+        assert command.is_settled(job)
 
 
 def test_variables():

@@ -77,7 +77,7 @@ def _with_installation_fix(
     host = loader.this_host()
     if host.bundle:  # A frozen app is mended by whoever built it.
         return problems
-    from ortboot._advice import assessment, commands
+    from ortboot._advice import assessment
     from ortboot._gpu import machine, query
 
     if target is None or target.gpu is None:  # The checks stopped before they reached the GPU.
@@ -88,7 +88,7 @@ def _with_installation_fix(
         target = learnt._replace(driver=learnt.driver or (target.driver if target else None))
 
     try:
-        return commands.with_commands(problems, assessment.assess(libraries, target, problems))
+        return assessment.with_commands(problems, assessment.assess(libraries, target, problems))
     except Exception as error:  # It reads other people's files, and must not hide the problem.
         log(f"no fix could be planned: {error!r}")
         return problems

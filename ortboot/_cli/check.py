@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     """Print the problems of the installation, and fail if there are any."""
-    from ortboot._fix import planning, report
+    from ortboot._fix import command, report
     from ortboot._fix.plan import Options
     from ortboot._fix.verdict import from_files
 
@@ -28,7 +28,7 @@ def main(arguments: argparse.Namespace) -> int:
         verdict = from_files(Options(common.read_machines(arguments), arguments.tensorrt))
         passes = not verdict.problems
         job = verdict.job._replace(options=Options())  # Only `fix` records the flags.
-        if passes and job.stacks and not planning.is_settled(job):
+        if passes and job.stacks and not command.is_settled(job):
             verdict = verdict._replace(notes=(*verdict.notes, WILL_NOT_LAST))
 
     if arguments.json:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from contextlib import ExitStack
-from typing import IO, Callable, Literal, NamedTuple, Optional, Sequence
+from typing import IO, Any, Callable, Literal, NamedTuple, Optional, Sequence
 
 from ortboot._advice.installation import Installation, read_installation
+from ortboot._advice.stacks import remarks_on
 from ortboot._errors import bad_option, printable
-from ortboot._fix import apply, planning, report, undo
-from ortboot._fix.plan import Options, Plan, Refusal, Step
+from ortboot._fix import report, undo
+from ortboot._fix.plan import Job, Options, Plan, Refusal, Step, Unresolved, Write
 from ortboot._fix.verdict import Verdict, from_a_fresh_process, from_files
 from ortboot._system import loader
 from ortboot._system.ort_install import OrtInstall
@@ -36,11 +38,11 @@ def run(options: Options, confirm: Confirm | None, screen: IO[str]) -> Result:
     """Fix the installation. With no `confirm`, stop at the plan."""
     # A fix that was killed may have left too little to examine, so this reads no package.
     environment = read_installation(loader.this_host(), OrtInstall(), {})
-    with apply.interrupt_once(), ExitStack() as stack:
+    with undo.interrupt_once(), ExitStack() as stack:
         lock: Sequence[int] = ()
         if confirm and os.access(environment.home, os.W_OK):
             try:
-                lock = stack.enter_context(apply.exclusive(environment.home))
+                lock = stack.enter_context(undo.exclusive(environment.home))
                 if undo.is_pending(environment):
                     print("An earlier fix was cut short.", _take_back(environment), file=screen)
                 undo.finish(environment)
@@ -60,7 +62,7 @@ def _plan_and_apply(
     print(report.findings(verdict, with_commands=not stacks), file=screen, flush=True)
     if undo.is_pending(installation):
         return Result("failed", UNFINISHED, verdict)
-    plan = planning.make_plan(verdict.job) if stacks else Plan(obstacle=verdict.obstacle)
+    plan = make_plan(verdict.job) if stacks else Plan(obstacle=verdict.obstacle)
     print(report.plan_text(plan, verdict), file=screen, flush=True)
 
     if plan.obstacle:
@@ -88,13 +90,13 @@ def _apply(plan: Plan, before: Verdict, screen: IO[str], lock: Sequence[int]) ->
         undo.prepare(plan, installation)
         for step in plan.steps:
             print(f"\n> {report.in_a_line(step)}", file=screen, flush=True)
-            apply.take(step, done, screen, lock)
+            undo.take(step, done, screen, lock)
             done.append(step)
         after = from_a_fresh_process(before.job.options._replace(upgrade=False))
         print(f"\n{report.findings(after, with_commands=False)}", file=screen, flush=True)
         if after.problems:
             raise Refusal("every step was taken, but the installation is still not right")
-        if not planning.is_settled(after.job):
+        if not is_settled(after.job):
             raise Refusal("every step was taken, but the next install would undo them")
     except BaseException as cause:
         state = _take_back(installation)
@@ -120,3 +122,48 @@ def _take_back(installation: Installation) -> str:
         return printable(f"It could not be taken back: {cause}. {UNFINISHED}")
     left = f", except {', '.join(edited)}, which someone has edited meanwhile" if edited else ""
     return printable(f"The environment and the project's files are as they were{left}.")
+
+
+def make_plan(job: Job) -> Plan:
+    """Return the plan for a job. This runs the installer, and so may use the network."""
+    if not job.options.upgrade and is_settled(job):
+        stack = job.stacks[0]
+        return Plan() if stack.cuda else Plan(remarks=tuple(remarks_on(stack, job.target)))
+
+    installer, hindrance = _installer(job), job.installation.installer.hindrance
+    failures: list[str] = []
+    first_choice: tuple[str, ...] = ()  # Even a refusal says what would have been installed.
+    try:
+        for draft in installer.drafts(job):
+            first_choice = first_choice or draft.requirements
+            if hindrance:
+                raise Refusal(hindrance)
+            try:
+                plan: Plan = installer.resolve(draft, job)
+            except Unresolved as error:
+                wanted = draft.requirements[0] if draft.requirements else "The project"
+                failures.append(f"{wanted} does not resolve:\n{error}")
+                continue
+            writes_a_file = any(isinstance(step, Write) for step in plan.steps)
+            if not plan.changes and not writes_a_file:
+                return Plan()
+            remarks = [*failures, *draft.remarks, *plan.remarks]
+            remarks += remarks_on(draft.stack, job.target)
+            return plan._replace(requirements=draft.requirements, remarks=tuple(remarks))
+        raise Refusal("No stack for the target resolves with all else that is required.")
+    except (Refusal, OSError) as refusal:
+        return Plan(requirements=first_choice, remarks=tuple(failures), obstacle=str(refusal))
+
+
+def is_settled(job: Job) -> bool:
+    """Return whether some stack is installed already, and would outlast the next install."""
+    try:
+        return any(not (each.requirements or each.writes) for each in _installer(job).drafts(job))
+    except (Refusal, OSError):
+        return False
+
+
+def _installer(job: Job) -> Any:
+    """Import only the module that is needed, as those for projects are slow to import."""
+    name = job.installation.installer.kind.split()[-1]
+    return importlib.import_module(f"ortboot._fix.installers.{name}")

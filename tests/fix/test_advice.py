@@ -14,14 +14,13 @@ from support.described import (
     torch,
 )
 
-from ortboot._advice import conda
-from ortboot._advice.commands import with_commands
+from ortboot._advice.assessment import with_commands
 from ortboot._advice.installation import EXTERNALLY_MANAGED, NO_PIP, Installer
 from ortboot._advice.projects import Project
-from ortboot._advice.wheels import wheels_for
+from ortboot._advice.wheels import conda_packages_for, wheels_for
 from ortboot._data import gpu_builds
 from ortboot._errors import Problem, Run
-from ortboot._fix import planning
+from ortboot._fix import command
 from ortboot._libraries import builds
 from ortboot._system.ort_install import OrtInstall
 from ortboot._system.packages import Package
@@ -43,7 +42,7 @@ def wheels_of(found):
 def requirements(found):
     """Return what has to be installed for the best stack of an assessment or a job."""
     if found.installation.uses_conda:
-        return tuple(conda.packages_for(found.stacks[0], found.installation).specifiers)
+        return tuple(conda_packages_for(found.stacks[0], found.installation).specifiers)
     return wheels_of(found).to_install(found.installation)
 
 
@@ -342,7 +341,7 @@ def test_jetsons_libraries_come_from_jetpack():
 
 def test_installation_that_works_needs_no_plan():
     working = job(installation(13), None)
-    assert planning.is_settled(working) and planning.make_plan(working).steps == ()
+    assert command.is_settled(working) and command.make_plan(working).steps == ()
 
 
 def test_release_is_not_kept_if_pypis_build_of_it_is_for_another_cuda():

@@ -13,7 +13,7 @@ from support import described
 from support.described import CPU_WHEEL, commands, target, written
 
 from ortboot._advice.installation import Installer
-from ortboot._fix import planning
+from ortboot._fix import command
 from ortboot._fix.installers import pixi
 from ortboot._fix.plan import Refusal
 
@@ -40,7 +40,7 @@ def plan(monkeypatch):
             monkeypatch.setenv("SOLVER_FAILS_AT", fails_at)
         installer = Installer(job.installation.installer.kind, SOLVER)
         installation = job.installation._replace(installer=installer)
-        return planning.make_plan(job._replace(installation=installation))
+        return command.make_plan(job._replace(installation=installation))
 
     return plan
 
@@ -216,7 +216,7 @@ def test_pixis_environment_for_the_cpu_gets_no_cuda(environment):
     ],
 )
 def test_malformed_pixi_manifest_is_refused_with_the_key(content, words):
-    obstacle = planning.make_plan(pixi_job(content)).obstacle
+    obstacle = command.make_plan(pixi_job(content)).obstacle
     assert "pixi.toml" in obstacle and words in obstacle
 
 

@@ -7,7 +7,7 @@ from support import described
 
 from ortboot._advice import locks
 from ortboot._errors import Failure
-from ortboot._fix import apply, report, targets, undo
+from ortboot._fix import report, undo, verdict
 from ortboot._fix.files.manifest import Manifest
 from ortboot._fix.plan import Plan, Refusal, Write
 from ortboot._fix.report import redact
@@ -83,13 +83,13 @@ def test_targets_are_found_above_the_environment_however_they_are_spelt(pyprojec
     pyproject.write_text(content)
     (pyproject.parent / "a").mkdir()
     (pyproject.parent / "a" / "pyproject.toml").write_text("[tool.ortboot]\n")
-    found = targets.find(str(pyproject.parent / "a" / ".venv"))
+    found = verdict.find_targets(str(pyproject.parent / "a" / ".venv"))
     assert found == (str(pyproject), (machine("T4", "535"),))
 
 
 def test_broken_manifest_that_names_no_targets_is_not_read(pyproject):
     pyproject.write_text("[project\n")
-    assert targets.find(str(pyproject.parent / ".venv")) == ("", ())
+    assert verdict.find_targets(str(pyproject.parent / ".venv")) == ("", ())
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_broken_manifest_that_names_no_targets_is_not_read(pyproject):
 def test_malformed_targets_are_refused_with_the_key(pyproject, table, words):
     pyproject.write_text(f"[tool.ortboot]\n{table}\n")
     with pytest.raises(Failure) as caught:
-        targets.find(str(pyproject.parent / ".venv"))
+        verdict.find_targets(str(pyproject.parent / ".venv"))
     problem = caught.value.problem
     assert problem.code == "bad-option"
     assert str(pyproject) in problem.message and words in problem.message
@@ -118,11 +118,13 @@ def test_remembered_targets_are_read_back_and_written_once(pyproject):
     machines = (machine("T4", "535.104.05"), machine("8.6", None), machine(None, "580"))
     pyproject.write_text("[project]  # ours\n")
     manifest = Manifest(str(pyproject))
-    assert not targets.remember(manifest, ()) and targets.remember(manifest, machines)
+    assert not verdict.remember_targets(manifest, ()) and verdict.remember_targets(
+        manifest, machines
+    )
     undo.write(*manifest.writes())
     again = Manifest(str(pyproject))
-    assert targets.read(again) == machines and again.text.startswith("[project]  # ours\n")
-    assert not targets.remember(again, machines) and again.writes() == []
+    assert verdict.read_targets(again) == machines and again.text.startswith("[project]  # ours\n")
+    assert not verdict.remember_targets(again, machines) and again.writes() == []
 
 
 UV_LOCK = """\
@@ -263,7 +265,7 @@ def test_write_keeps_a_link_and_the_mode(tmp_path, pyproject):
 def test_first_signal_interrupts_a_fix_and_the_next_cannot_stop_the_undo(name):
     number = getattr(signal, name)
     usual = signal.getsignal(number)
-    with apply.interrupt_once():
+    with undo.interrupt_once():
         assert callable(signal.getsignal(number)), "The signal would end this process."
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(number)
@@ -275,7 +277,7 @@ def test_first_signal_interrupts_a_fix_and_the_next_cannot_stop_the_undo(name):
 def test_under_nohup_a_closed_terminal_does_not_interrupt():
     usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        with apply.interrupt_once():
+        with undo.interrupt_once():
             assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     finally:
         signal.signal(signal.SIGHUP, usual)

@@ -13,7 +13,7 @@ from support import described
 from support.described import CPU_WHEEL, FASTEMBED, lock_of, target, torch, written
 
 from ortboot._data import nvidia_packages
-from ortboot._fix import planning
+from ortboot._fix import command
 from ortboot._fix.files import stand_in, text
 from ortboot._fix.installers import pip, poetry, uv
 from ortboot._fix.plan import Refusal
@@ -174,7 +174,7 @@ def test_each_line_keeps_its_own_end(tmp_path, original, new, expected):
     ids=["huge", "cut short"],
 )
 def test_requirements_file_that_cannot_be_read(content, words):
-    obstacle = planning.make_plan(job_for("pip", content)).obstacle
+    obstacle = command.make_plan(job_for("pip", content)).obstacle
     assert "requirements.txt" in obstacle and words in obstacle
 
 
@@ -245,7 +245,7 @@ def test_working_installation_needs_a_stand_in_once():
     lacking = {"fastembed": FASTEMBED["fastembed"]}
     draft = first_draft("pip", "", None, cuda=12, packages=lacking)
     assert (draft.requirements, stand_ins(draft)) == ((), [os.path.basename(STAND_IN)])
-    assert planning.is_settled(job_for("pip", "", None, cuda=12, packages=WITH_STAND_IN))
+    assert command.is_settled(job_for("pip", "", None, cuda=12, packages=WITH_STAND_IN))
 
 
 def test_stand_in_holds_only_its_record_and_is_the_same_every_time():
@@ -274,7 +274,7 @@ def test_second_fix_has_nothing_to_write(installer, dependency):
         packages["onnxruntime"] = WITH_STAND_IN["onnxruntime"]
     for name, versions in list(draft.wheels.needed.items())[1:]:
         packages[name] = Package(versions.lstrip("=").replace("*", "9"))
-    assert planning.is_settled(job_for(installer, after, None, cuda=12, packages=packages))
+    assert command.is_settled(job_for(installer, after, None, cuda=12, packages=packages))
 
 
 def test_uv_keeps_the_cpu_wheel_for_other_machines():
@@ -360,7 +360,7 @@ def test_project_that_is_right_is_left_alone(setting, gpu):
     manifest = pyproject("fastembed", gpu, more=f"[tool.uv]\n{setting}\n")
     ortboot = Package("1", ("onnxruntime-gpu; extra == 'cu12'",))
     packages = {"fastembed": FASTEMBED["fastembed"], "ortboot": ortboot}
-    assert planning.is_settled(job_for("uv", manifest, None, cuda=12, packages=packages))
+    assert command.is_settled(job_for("uv", manifest, None, cuda=12, packages=packages))
 
 
 def test_override_of_an_earlier_release_gives_way_to_a_stand_in():
@@ -512,7 +512,7 @@ def test_member_of_a_workspace_that_has_the_cpu_wheel_is_edited(tmp_path):
     ],
 )
 def test_malformed_manifest_is_refused_with_the_key(installer, content, words):
-    plan = planning.make_plan(job_for(installer, content, "ort-missing"))
+    plan = command.make_plan(job_for(installer, content, "ort-missing"))
     assert plan.steps == () and "pyproject.toml" in plan.obstacle and words in plan.obstacle
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from ortboot._advice import assessment
-from ortboot._advice.commands import with_commands
+from ortboot._advice.assessment import with_commands
 from ortboot._advice.installation import Installation, Installer
 from ortboot._advice.projects import Project
 from ortboot._data import nvidia_packages

@@ -5,21 +5,21 @@ from __future__ import annotations
 import json
 from typing import Iterator
 
-from ortboot._advice import conda
+from ortboot._advice.wheels import assumed_driver, conda_commands, conda_packages_for
 from ortboot._fix import scratch
 from ortboot._fix.plan import Draft, Job, Plan
 
 
 def drafts(job: Job) -> Iterator[Draft]:
     for stack in job.stacks:
-        packages = conda.packages_for(stack, job.installation)
+        packages = conda_packages_for(stack, job.installation)
         yield Draft(stack, packages, (*packages.specifiers, *packages.reinstall))
 
 
 def resolve(draft: Draft, job: Job) -> Plan:
     """Ask the solver what the draft's commands would do."""
-    variables = conda.assumed_driver(draft.stack, job.target)
-    commands = conda.commands(draft.wheels, job.installation)
+    variables = assumed_driver(draft.stack, job.target)
+    commands = conda_commands(draft.wheels, job.installation)
     new = {name: job.installed(name) for name in draft.wheels.reinstall}
     removed = []
     for command in commands:

@@ -10,14 +10,15 @@ from typing import Iterator, Tuple
 
 from packaging.utils import canonicalize_name
 
-from ortboot._advice import conda
+from ortboot._advice.wheels import CONDA_ORT, assumed_driver
 from ortboot._data.releases import GPU_WHEEL
 from ortboot._errors import Run
-from ortboot._fix import scratch, targets
+from ortboot._fix import scratch
 from ortboot._fix.files import declarations, text
 from ortboot._fix.files.manifest import Manifest, inline
 from ortboot._fix.installers.conda import drafts as condas_drafts
 from ortboot._fix.plan import Draft, Job, Plan, Refusal
+from ortboot._fix.verdict import remember_targets
 from ortboot._system.host import list_folder, read_text
 from ortboot._system.packages import allows, intersect, overlap
 
@@ -40,7 +41,7 @@ def drafts(job: Job) -> Iterator[Draft]:
             draft = draft._replace(
                 remarks=remarks, arguments=_ask_for_a_driver(draft, job, manifest, feature)
             )
-        targets.remember(manifest, job.options.machines)
+        remember_targets(manifest, job.options.machines)
         if keeps_pins or draft.remarks:
             yield draft.with_writes(manifest.writes())
 
@@ -50,7 +51,7 @@ def resolve(draft: Draft, job: Job) -> Plan:
     installation, project = job.installation, job.installation.project
     assert project
     pixi, environment = installation.installer.command, f"--environment={project.environment}"
-    lock = ["update", "--no-install", environment, conda.ORT] if job.options.upgrade else ["lock"]
+    lock = ["update", "--no-install", environment, CONDA_ORT] if job.options.upgrade else ["lock"]
     manifest, old_lock = text.read(project.manifest), scratch.read(project.lock)
     with scratch.copy_of(project.folder, [project.manifest, project.lock], draft.writes) as copy:
         path = os.path.join(copy, os.path.basename(project.manifest))
@@ -72,11 +73,11 @@ def resolve(draft: Draft, job: Job) -> Plan:
     removed = {*installation.conda_packages} - {each["name"] for each in locked}
     if draft.stack.releases and installation.ort_wheels:
         # Removing a wheel takes along the files that it shares with the new package.
-        again, removed = [*again, conda.ORT], {*removed, *installation.ort_wheels}
+        again, removed = [*again, CONDA_ORT], {*removed, *installation.ort_wheels}
     where = (f"--manifest-path={project.manifest}", "--frozen", environment)
     steps = [Run((*pixi, "install", *where))] if new else []
     steps += [Run((*pixi, "reinstall", *where, *dict.fromkeys(again)))] if again else []
-    variables = conda.assumed_driver(draft.stack, job.target) if steps else []
+    variables = assumed_driver(draft.stack, job.target) if steps else []
     return Plan((*variables, *writes, *steps), job.changes(new, removed))
 
 
@@ -98,11 +99,11 @@ def _declare(
     bounds = {**draft.wheels.needed, "cuda-version": f"=={draft.stack.cuda}.*"}
     bounds = {name: bounds[name] for name in draft.wheels.needed}
     if draft.stack.releases:
-        bounds[conda.ORT] = draft.stack.releases.versions
+        bounds[CONDA_ORT] = draft.stack.releases.versions
     remarks = []
     for place in dict.fromkeys(from_conda + from_pypi):
         for line in manifest.declarations(*place):
-            each, name = line.requirement, line.requirement.name.replace(GPU_WHEEL, conda.ORT)
+            each, name = line.requirement, line.requirement.name.replace(GPU_WHEEL, CONDA_ORT)
             if name not in bounds or line.is_ours or not declarations.applies(each):
                 continue
             pin = str(each.specifier)
@@ -118,7 +119,7 @@ def _declare(
 
     for name, specifier in bounds.items():
         entry = {"version": re.sub(r"==([\d.]+\*)", r"\1", specifier) or "*"}
-        entry.update({"build": "*cuda*"} if name == conda.ORT and draft.stack.cuda else {})
+        entry.update({"build": "*cuda*"} if name == CONDA_ORT and draft.stack.cuda else {})
         manifest.set(*ours, name, value=inline(entry), comment=draft.comment)
     return tuple(remarks)
 
@@ -158,7 +159,7 @@ def _feature(job: Job, manifest: Manifest, environment: str) -> Key:
             "`ortboot fix` in an environment that has a feature of its own for the GPU."
         )
     named = [each for each in own if declarations.GPU_NAME.search(each)]
-    with_ort = [each for each in own if conda.ORT in str(manifest.table(*top, "feature", each))]
+    with_ort = [each for each in own if CONDA_ORT in str(manifest.table(*top, "feature", each))]
     name = asked or next(iter(named + with_ort + (own if for_cpu else [])), "")
     return (*top, "feature", str(name)) if name else top
 

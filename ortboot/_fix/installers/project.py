@@ -12,12 +12,12 @@ from ortboot._advice.installation import Installation
 from ortboot._data.nvidia_packages import share_paths
 from ortboot._data.releases import CPU_WHEEL, GPU_WHEEL, RIVALS, STAND_IN_MARK
 from ortboot._errors import Run
-from ortboot._fix import targets
 from ortboot._fix.files import declarations, stand_in
 from ortboot._fix.files.declarations import Scope, applies, rules_out
 from ortboot._fix.files.manifest import Declaration, inline
 from ortboot._fix.files.workspace import POETRY, Section, Workspace
 from ortboot._fix.plan import MARK, Draft, Job, Plan, Refusal, Step, Unresolved, Write
+from ortboot._fix.verdict import remember_targets
 from ortboot._libraries import builds
 from ortboot._system.packages import allows, overlap, torch_pins
 
@@ -45,7 +45,7 @@ def drafts(job: Job, keep_out: KeepOut) -> Iterator[Draft]:
     declared = [each.requirement for each in lines if each not in ours and not each.is_ours]
     fitted = list(declarations.fitted(job, declared, workspace.required_by_packages(CPU_WHEEL)))
 
-    is_retargeted = targets.remember(workspace.root, job.options.machines)
+    is_retargeted = remember_targets(workspace.root, job.options.machines)
     is_outdated = job.options.upgrade or any(is_retargeted or not each.is_ours for each in ours)
     for draft in () if is_outdated else fitted:
         if _is_locked(draft, workspace) and not _edits(draft, job, Workspace(job), keep_out):
@@ -149,7 +149,7 @@ def _edits(
         if add_lines or not any(each.endswith(STAND_IN_MARK) for each in fitting):
             writes += keep_out(workspace, name, required[name], scope)
     if add_lines:
-        targets.remember(workspace.root, job.options.machines)
+        remember_targets(workspace.root, job.options.machines)
     return [write for manifest in workspace.manifests for write in manifest.writes()] + writes
 
 
