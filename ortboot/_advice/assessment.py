@@ -20,11 +20,12 @@ from ortboot._advice.wheels import (
     assumed_driver,
     conda_commands,
     conda_packages_for,
+    objections,
     wheels_for,
 )
 from ortboot._data import libraries
 from ortboot._data.nvidia_packages import FIRST_TENSORRT_ON_PYPI
-from ortboot._data.releases import BOUNDED_DEPENDENCIES, CPU_WHEEL, RIVALS
+from ortboot._data.releases import CPU_WHEEL, RIVALS
 from ortboot._errors import (
     CURED_BY_INSTALLING,
     LIBRARY_CODES,
@@ -39,7 +40,7 @@ from ortboot._libraries import builds, compatibility, resolver, symbol_versions,
 from ortboot._libraries.plan import LibraryRequest, Resolution
 from ortboot._system import loader, modules, ort_install
 from ortboot._system.ort_install import OrtInstall
-from ortboot._system.packages import Package, allows, dependents_of, overlap, read_packages
+from ortboot._system.packages import Package, dependents_of, read_packages
 
 JETPACK = "A Jetson's libraries come with JetPack. That needs root, and ortboot never runs sudo."
 # Packages are slow to read, so they are kept until the list of their folders changes.
@@ -168,7 +169,7 @@ def _commands(stack: Stack, assessment: Assessment) -> list[Run | SetVariable]:
     if not wheels.to_install(installation):
         return []
     # After an uninstall, a failed download would leave no ONNX Runtime at all.
-    if not (wheels.remove or _others_have_a_say(stack, wheels, installation)):
+    if not (wheels.remove or _needs_a_resolver(stack, wheels, installation)):
         return [*_pips_commands(wheels, installation)]
     flags = ["--tensorrt"] if assessment.resolution.request.tensorrt else []
     for one in target.split_by_gpu() if target.is_described else ():
@@ -191,16 +192,10 @@ def _pips_commands(wheels: Wheels, installation: Installation) -> list[Run]:
     return commands + wheels.install_aside(installation)
 
 
-def _others_have_a_say(stack: Stack, wheels: Wheels, installation: Installation) -> bool:
+def _needs_a_resolver(stack: Stack, wheels: Wheels, installation: Installation) -> bool:
     """Return whether a project or another package has requirements that an install could break."""
     if installation.uses_conda or installation.project or installation.other_tool:
         return True
-    for name, package in installation.packages.items():
-        for each in () if name in wheels.needed else package.requirements():
-            specifier = str(each.specifier)
-            is_capped = each.name in BOUNDED_DEPENDENCIES and not allows(specifier, "9999")
-            if stack.releases and (is_capped or each.name in RIVALS):
-                return True
-            if each.name in wheels.needed and not overlap(specifier, wheels.needed[each.name]):
-                return True
-    return bool(installation.declaring_files())
+    if stack.releases and any(dependents_of(name, installation.packages, ()) for name in RIVALS):
+        return True
+    return any(objections(stack, wheels, installation)) or bool(installation.declaring_files())

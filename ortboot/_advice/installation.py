@@ -14,7 +14,7 @@ from ortboot._data import libraries
 from ortboot._system import modules
 from ortboot._system.host import Host, absolute_path, lasting_prefix, list_folder, venv_settings
 from ortboot._system.ort_install import OrtInstall
-from ortboot._system.packages import Package
+from ortboot._system.packages import Package, Pin, library_pins
 
 # Each program tells its children where it is, which helps if it is not on PATH.
 PROGRAM_VARIABLES = {
@@ -54,6 +54,18 @@ class Installation(NamedTuple):
     conda_packages: Mapping[str, str] = {}  # Each name has its version.
     project: Project | None = None
     is_virtual: bool = True
+    conda_specs: Mapping[str, str] = {}  # Each name has its `name=version=build`.
+
+    @property
+    def other_packages(self) -> Mapping[str, Package]:
+        """The packages apart from a project's own, whose metadata may predate its manifest."""
+        return {
+            n: each for n, each in self.packages.items() if not (self.project and each.is_editable)
+        }
+
+    @property
+    def pins(self) -> dict[str, Pin]:
+        return library_pins(self.other_packages)
 
     @property
     def uses_conda(self) -> bool:
@@ -121,7 +133,9 @@ def read_installation(host: Host, ort: OrtInstall, packages: Mapping[str, Packag
         project = project if any(tool.startswith(project.tool) for tool in tools) else None
 
     conda_meta = list_folder(os.path.join(prefix, "conda-meta"))
-    records = [name.rsplit("-", 2) for name in conda_meta if name.endswith(".json")]
+    records = [
+        name[: -len(".json")].rsplit("-", 2) for name in conda_meta if name.endswith(".json")
+    ]
     kind = project.tool if project else _kind(prefix, packages, conda_meta)
     torch_site = modules.torch_site(host)
     installation = Installation(
@@ -132,6 +146,7 @@ def read_installation(host: Host, ort: OrtInstall, packages: Mapping[str, Packag
         executable=executable,
         torch_cuda=modules.torch_cuda_major(torch_site) if torch_site else 0,
         conda_packages={parts[0]: parts[1] for parts in records if len(parts) == 3},
+        conda_specs={parts[0]: "=".join(parts) for parts in records},
         project=project,
         is_virtual=is_virtual,
     )

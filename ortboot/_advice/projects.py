@@ -10,9 +10,12 @@ import re
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
-from ortboot._advice import locks
+from packaging.utils import canonicalize_name
+
 from ortboot._system.host import Host, absolute_path, is_same_path, read_text
 from ortboot._system.packages import Package
+
+LOCKED = re.compile(r'^name = "(.*)"\s+version = "(.*)"', re.MULTILINE)
 
 
 class Project(NamedTuple):
@@ -78,7 +81,8 @@ def _poetry_owns(project: Project, prefix: str, by_poetry: set[tuple[str, str]])
     # Poetry also fills whichever environment is active, as in a container.
     if not by_poetry or name == ".venv" or re.search(r"-[\w-]{8}-py3\.\d+$", name):
         return False
-    return by_poetry <= {(entry.name, entry.version) for entry in locks.entries(project.lock)}
+    locked = LOCKED.findall(Path(project.lock).read_text("utf-8", "replace"))
+    return by_poetry <= {(canonicalize_name(name), version) for name, version in locked}
 
 
 def _pixi_project(prefix: str) -> Project | None:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from typing import Iterator
+
+from packaging.requirements import Requirement
 
 from ortboot._advice.installation import Installation
 from ortboot._advice.stacks import Stack
 from ortboot._data import libraries, nvidia_packages
 from ortboot._data.nvidia_packages import Wheel
-from ortboot._data.releases import CPU_WHEEL, GPU_WHEEL
+from ortboot._data.releases import BOUNDED_DEPENDENCIES, CPU_WHEEL, GPU_WHEEL
 from ortboot._errors import Run, SetVariable
 from ortboot._gpu.target import Target
 from ortboot._libraries import builds
-from ortboot._system.packages import allows, torch_pins
+from ortboot._system.packages import allows, intersect, overlap
 
 NUMPY_1 = Wheel("numpy", "<2")
 CONDA_ORT = (
@@ -28,7 +31,7 @@ class Wheels:
     needed: dict[str, str] = field(default_factory=dict)  # Each name has a version specifier.
     reinstall: list[str] = field(default_factory=list)  # These are damaged or overwritten.
     remove: list[str] = field(default_factory=list)  # These write to a needed wheel's paths.
-    aside: list[Wheel] = field(default_factory=list)  # These would overwrite one that torch pins.
+    aside: list[Wheel] = field(default_factory=list)  # These would overwrite what a package pins.
 
     @property
     def specifiers(self) -> list[str]:
@@ -50,7 +53,7 @@ class Wheels:
         return [name for name in (*self.remove, *self.reinstall) if name in installation.packages]
 
     def install_aside(self, installation: Installation, *options: str) -> list[Run]:
-        """Return the step for the wheels that must not overwrite torch's, if there are any."""
+        """Return the step for the wheels that must not overwrite a pinned one, if there are any."""
         where = ("--target", os.path.join(installation.home, libraries.SIDE_FOLDER))
         words = (*installation.pip("install"), *options, "--no-deps", "--upgrade", *where)
         return [Run((*words, *map(str, self.aside)))] if self.aside else []
@@ -76,7 +79,7 @@ def wheels_for(stack: Stack, installation: Installation, target: Target) -> Whee
     if stack.numpy_1:
         wheels.add(NUMPY_1, [], is_faulty=False)
 
-    pins = torch_pins(installation.packages)
+    pins = installation.pins
     present = [name for name in installation.packages if installation.version_of(name)]
     for family in stack.families:
         is_faulty = family in stack.faulty
@@ -84,17 +87,28 @@ def wheels_for(stack: Stack, installation: Installation, target: Target) -> Whee
         for wheel in of_family:
             name, have = wheel.name, installation.version_of(wheel.name)
             rivals = [other for other in present if nvidia_packages.share_paths(name, other)]
-            torchs = [other for other in rivals if other in pins]
-            upsets_torch = name in pins and bool(have) and not allows(wheel.versions, have)
+            pin = pins[name].versions if name in pins else ""
             # Of TensorRT's wheels only the first holds the libraries.
             is_damaged = is_faulty and wheel == of_family[0] and allows(wheel.versions, have)
-            if not upsets_torch and all(
-                _torch_can_spare(other, stack, installation, target) for other in torchs
-            ):
-                wheels.add(Wheel(name, pins.get(name, wheel.versions)), rivals, is_damaged)
+            if overlap(pin, wheel.versions) and not any(each in pins for each in rivals):
+                versions = intersect(pin, wheel.versions) if pin else wheel.versions
+                wheels.add(Wheel(name, versions), rivals, is_damaged)
             elif is_faulty:
                 wheels.aside.append(wheel)
     return wheels
+
+
+def objections(
+    stack: Stack, wheels: Wheels, installation: Installation
+) -> Iterator[tuple[str, Requirement]]:
+    """Yield each installed package that an install could break, with the requirement at stake."""
+    for name, package in installation.packages.items():
+        for each in () if name in wheels.needed else package.requirements():
+            specifier = str(each.specifier)
+            is_capped = each.name in BOUNDED_DEPENDENCIES and not allows(specifier, "9999")
+            is_ruled_out = not overlap(specifier, wheels.needed.get(each.name, ""))
+            if (stack.releases and is_capped) or (each.name in wheels.needed and is_ruled_out):
+                yield name, each
 
 
 def _ort_versions(stack: Stack, installation: Installation, target: Target) -> str:
@@ -106,21 +120,6 @@ def _ort_versions(stack: Stack, installation: Installation, target: Target) -> s
         if releases.cuda == stack.cuda and allows(releases.versions, have):
             return releases.versions
     return f"=={have}"  # It is not PyPI's build.
-
-
-def _torch_can_spare(name: str, stack: Stack, installation: Installation, target: Target) -> bool:
-    """Return whether a lock may hold our wheel in place of one that torch pins.
-
-    That is so if torch cannot run its own on the target, and would still import with ours.
-    """
-    if installation.installer.kind not in ("uv", "poetry"):
-        return False  # pip would put torch's back.
-    base, cuda, _ = nvidia_packages.parse_name(name)
-    if base != nvidia_packages.PACKAGES["cudnn"].wheel:
-        return not target.driver_runs(cuda)
-    version = installation.version_of(name)
-    has_the_same_files = version.startswith(f"{libraries.usual_cudnn(stack.cuda)}.")
-    return has_the_same_files and not builds.cudnn_runs(cuda, version, target)
 
 
 def _wheels_of(
@@ -176,10 +175,10 @@ def conda_commands(packages: Wheels, installation: Installation) -> list[Run]:
     """Return the commands that install some conda packages."""
     install = (*installation.installer.command, "install", "-y", "-p", installation.prefix)
     install += ("-c", "conda-forge")
-    steps = [Run((*install, *packages.specifiers))] if packages.needed else []
-    if packages.reinstall:  # With this flag, micromamba would keep the installed build.
-        steps.append(Run((*install, "--force-reinstall", *packages.reinstall)))
-    return steps
+    # conda would solve a bare name again, and might take a build without CUDA.
+    exact = [installation.conda_specs[name] for name in packages.reinstall]
+    repair = [Run((*install, "--force-reinstall", *exact))] if exact else []
+    return repair + ([Run((*install, *packages.specifiers))] if packages.needed else [])
 
 
 def assumed_driver(stack: Stack, target: Target) -> list[SetVariable]:

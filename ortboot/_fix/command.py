@@ -8,10 +8,12 @@ from contextlib import ExitStack
 from typing import IO, Any, Callable, Literal, NamedTuple, Optional, Sequence
 
 from ortboot._advice.installation import Installation, read_installation
+from ortboot._advice.projects import folders_around
 from ortboot._advice.stacks import remarks_on
 from ortboot._errors import bad_option, printable
 from ortboot._fix import report, undo
-from ortboot._fix.plan import Job, Options, Plan, Refusal, Step, Unresolved, Write
+from ortboot._fix.files.declarations import by_hand
+from ortboot._fix.plan import Job, Options, Plan, Refusal, Step, Unproved, Unresolved, Write
 from ortboot._fix.verdict import Verdict, from_a_fresh_process, from_files
 from ortboot._system import loader
 from ortboot._system.ort_install import OrtInstall
@@ -20,6 +22,11 @@ from ortboot._system.signals import defer_signals
 Confirm = Callable[[], Optional[bool]]  # It returns None if there is no one to ask.
 Ending = Literal["works", "planned", "failed", "declined", "unasked", "interrupted"]
 UNFINISHED = "A fix is unfinished here. The next `ortboot fix` takes it back first."
+NOT_EDITED = "{} is not edited, and would undo this. Run `ortboot fix` in each environment from it."
+BY_HAND = (
+    "No edit was proved safe. A section of its own for the GPU may be: see --extra and --group.\n"
+    "To edit the project yourself, in the section that your GPU machines install"
+)
 WHAT_COMES_NEXT = (
     "Call `ortboot.preload()` before importing onnxruntime, or start the program with "
     "`ortboot run`."
@@ -125,42 +132,56 @@ def _take_back(installation: Installation) -> str:
 
 
 def make_plan(job: Job) -> Plan:
-    """Return the plan for a job. This runs the installer, and so may use the network."""
-    if not job.options.upgrade and is_settled(job):
+    """Return the plan for the first draft that resolves. This may use the network."""
+    installer, hindrance = _installer(job), job.installation.installer.hindrance
+    # A project that is settled still leads with an edit if an earlier release has fixed it.
+    if not job.options.upgrade and is_settled(job) and not next(installer.drafts(job)).needs_edits:
         stack = job.stacks[0]
         return Plan() if stack.cuda else Plan(remarks=tuple(remarks_on(stack, job.target)))
 
-    installer, hindrance = _installer(job), job.installation.installer.hindrance
-    failures: list[str] = []
-    first_choice: tuple[str, ...] = ()  # Even a refusal says what would have been installed.
+    failures: dict[str, str] = {}  # Several stacks may fail for one reason, which is given once.
+    refusal = Refusal("No stack for the target resolves with all else that is required.")
+    first_choice = None  # Even a refusal says what would have been installed.
     try:
         for draft in installer.drafts(job):
-            first_choice = first_choice or draft.requirements
+            first_choice = first_choice or draft
             if hindrance:
                 raise Refusal(hindrance)
             try:
                 plan: Plan = installer.resolve(draft, job)
             except Unresolved as error:
-                wanted = draft.requirements[0] if draft.requirements else "The project"
-                failures.append(f"{wanted} does not resolve:\n{error}")
+                ort = "".join(draft.wheels.specifiers[:1]) or "The project"
+                verb = "is not safe here" if isinstance(error, Unproved) else "does not resolve"
+                failures.setdefault(str(error), f"{ort} {verb}:\n{error}")
+                if isinstance(error, Unproved):
+                    refusal = by_hand(first_choice, job, BY_HAND)
                 continue
-            writes_a_file = any(isinstance(step, Write) for step in plan.steps)
-            if not plan.changes and not writes_a_file:
-                return Plan()
-            remarks = [*failures, *draft.remarks, *plan.remarks]
-            remarks += remarks_on(draft.stack, job.target)
+            if not plan.changes and not any(isinstance(step, Write) for step in plan.steps):
+                return Plan(remarks=tuple(failures.values()))
+            remarks = [*failures.values(), *draft.remarks, *plan.remarks]
+            remarks += remarks_on(draft.stack, job.target) + _on_environment_files(job)
             return plan._replace(requirements=draft.requirements, remarks=tuple(remarks))
-        raise Refusal("No stack for the target resolves with all else that is required.")
-    except (Refusal, OSError) as refusal:
-        return Plan(requirements=first_choice, remarks=tuple(failures), obstacle=str(refusal))
+        raise refusal
+    except (Refusal, OSError) as cause:
+        wanted = first_choice.requirements if first_choice else ()
+        return Plan(requirements=wanted, remarks=tuple(failures.values()), obstacle=str(cause))
 
 
 def is_settled(job: Job) -> bool:
     """Return whether some stack is installed already, and would outlast the next install."""
     try:
-        return any(not (each.requirements or each.writes) for each in _installer(job).drafts(job))
+        return any(draft.is_done for draft in _installer(job).drafts(job))
     except (Refusal, OSError):
         return False
+
+
+def _on_environment_files(job: Job) -> list[str]:
+    """Return a remark on the file from which conda would make the next environment."""
+    folders = folders_around(job.installation.prefix) if job.installation.conda_packages else []
+    paths = (
+        os.path.join(each, f"environment.{end}") for each in folders for end in ("yml", "yaml")
+    )
+    return [NOT_EDITED.format(path) for path in filter(os.path.isfile, paths)][:1]
 
 
 def _installer(job: Job) -> Any:

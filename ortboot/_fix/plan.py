@@ -49,7 +49,7 @@ class Write(NamedTuple):
     """A step that writes a file. If it has a `purpose`, that is shown in place of a diff."""
 
     path: str
-    content: bytes
+    content: bytes | None  # This is None if the file is to be removed.
     before: bytes | None = None  # This is None for a new file.
     purpose: str = ""
 
@@ -65,7 +65,11 @@ class Draft(NamedTuple):
     requirements: tuple[str, ...]  # These are to be installed.
     writes: tuple[Write, ...] = ()
     remarks: tuple[str, ...] = ()
-    arguments: tuple[str, ...] = ()  # These make the installer finish the edits itself.
+    needs_edits: bool = False  # If so, only resolving it shows which ones.
+
+    @property
+    def is_done(self) -> bool:
+        return not (self.requirements or self.writes or self.needs_edits)
 
     @property
     def comment(self) -> str:
@@ -103,3 +107,7 @@ class Refusal(Exception):
 
 class Unresolved(Exception):
     """An installer cannot resolve one draft. The message is the installer's own."""
+
+
+class Unproved(Unresolved):
+    """One draft cannot be shown to do no harm. The message says which harm."""

@@ -42,8 +42,9 @@ def plan_text(plan: Plan, verdict: Verdict) -> str:
     lines = ["", "Plan:"] if plan.steps else []
     for step in plan.steps:
         lines.append(f"  {in_a_line(step)}")
-        if isinstance(step, Write) and step.before is not None:
-            lines += [f"    {line}".expandtabs() for line in _diff(step, step.before)]
+        if isinstance(step, Write) and step.content and (step.before or not step.purpose):
+            diff = _diff(step.path, step.before or b"", step.content)
+            lines += [f"    {line}".expandtabs() for line in diff]
     lines += ["", "Packages:"] if plan.changes else []
     for name, old_version, new_version in plan.changes:
         again = "is installed again" if old_version == new_version else ""
@@ -58,7 +59,10 @@ def plan_text(plan: Plan, verdict: Verdict) -> str:
 def in_a_line(step: Step) -> str:
     if not isinstance(step, Write):
         return redact(format_command(step, detect_shell(current_host(loaded=()))))
-    return printable(f"Write {step.path}, {step.purpose}" if step.purpose else f"Edit {step.path}")
+    verb = "Remove" if step.content is None else "Edit" if step.before else "Write"
+    return printable(
+        f"Write {step.path}, {step.purpose}" if step.purpose else f"{verb} {step.path}"
+    )
 
 
 def verdict_json(verdict: Verdict, ok: bool) -> dict[str, Any]:
@@ -95,17 +99,19 @@ def redact(text: str) -> str:
     return text
 
 
-def _diff(step: Write, before: bytes) -> Iterator[str]:
+def _diff(path: str, before: bytes, after: bytes) -> Iterator[str]:
     """Return a unified diff. That of a lock has only its packages, and not their many hashes."""
-    texts = [decode(before), decode(step.content)]
+    texts = [decode(before), decode(after)]
     old, new = (text.splitlines() for text in texts)
-    if step.path.endswith(".lock"):
+    if path.endswith(".lock"):
         old, new = ([" ".join(each).strip() for each in LOCKED.findall(text)] for text in texts)
-    return difflib.unified_diff(old, new, step.path, step.path, n=2, lineterm="")
+    return difflib.unified_diff(old, new, path, path, n=2, lineterm="")
 
 
 def _step_json(step: Step) -> dict[str, Any]:
     if isinstance(step, Write):
+        if step.content is None:
+            return {"kind": "remove", "path": step.path}
         text = "" if step.path.endswith(".whl") else decode(step.content)
         content = base64.b64encode(step.content).decode() if redact(text) == text else None
         return {"kind": "write", "path": step.path, "base64": content}

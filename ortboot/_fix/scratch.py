@@ -52,7 +52,7 @@ def copy_of(folder: str, paths: Sequence[str], writes: Sequence[Write]) -> Itera
     above are mirrored too, as far as a dependency such as ../library reaches.
     """
     contents = {path: Path(path).read_bytes() for path in paths if os.path.exists(path)}
-    contents.update({write.path: write.content for write in writes})
+    contents.update({write.path: write.content for write in writes if write.content is not None})
     climbs = re.findall(rb"(?:\.\./)*\.\.(?!\.)", b"\n".join(contents.values()))
     levels = max((climb.count(b"..") for climb in climbs), default=0)
     top = Path(os.path.abspath(Path(folder, *[".."] * levels)))

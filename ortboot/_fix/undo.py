@@ -152,7 +152,7 @@ def roll_back(installation: Installation) -> list[str]:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             shutil.move(str(folder / str(number)), path)
     for path, new, old in journal["writes"]:
-        step = Write(path, bytes.fromhex(new), None if old is None else bytes.fromhex(old))
+        step = Write(path, _from_hex(new), _from_hex(old))
         if path not in journal["saved"] and not _take_back(step):
             left.append(path)
     return left
@@ -161,6 +161,9 @@ def roll_back(installation: Installation) -> list[str]:
 def write(step: Write) -> None:
     """Write a file in place, which keeps its owner, its mode and any links to it."""
     path = Path(step.path)
+    if step.content is None:
+        _remove(step.path)
+        return
     if step.before is None:
         owner = next(each for each in path.parents if each.exists()).stat()
         path.parent.mkdir(exist_ok=True)
@@ -182,8 +185,15 @@ def write(step: Write) -> None:
             file.truncate()
 
 
+def _from_hex(text: str | None) -> bytes | None:
+    return None if text is None else bytes.fromhex(text)
+
+
 def _take_back(step: Write) -> bool:
     """Undo one write, but keep what someone has saved since. Return False if the two clash."""
+    if step.content is None:
+        write(Write(step.path, step.before))
+        return True
     if not os.path.exists(step.path) or Path(step.path).read_bytes() == step.before:
         return True
     if step.before is None:

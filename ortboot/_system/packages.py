@@ -6,6 +6,8 @@ This module is slow to import and to use, so only fixes and reports use it.
 from __future__ import annotations
 
 import functools
+import json
+import re
 import sys
 from email.parser import HeaderParser
 from typing import Iterable, Mapping, NamedTuple
@@ -33,6 +35,7 @@ class Package(NamedTuple):
         installer: The tool that installed it, such as "pip", "uv" or "conda".
         site: The folder that it is installed in.
         holds_ort: Whether it writes to the folder `onnxruntime`, as several wheels do.
+        is_editable: Whether it is installed in place, as the members of a project are.
     """
 
     version: str
@@ -40,6 +43,7 @@ class Package(NamedTuple):
     installer: str = ""
     site: str = ""
     holds_ort: bool = False
+    is_editable: bool = False
 
     @property
     def is_stand_in(self) -> bool:
@@ -54,6 +58,13 @@ class Package(NamedTuple):
             if not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
                 result.append(requirement)
         return result
+
+
+class Pin(NamedTuple):
+    """The versions of a wheel that other packages accept, and one of those packages."""
+
+    owner: str
+    versions: str
 
 
 def read_packages(host: Host) -> dict[str, Package]:
@@ -71,7 +82,10 @@ def read_packages(host: Host) -> dict[str, Package]:
             record = distribution.read_text("RECORD") if name in WHEELS else ""
             holds_ort = record is None or "\nonnxruntime/" in f"\n{record}"
             site = str(distribution.locate_file(""))
-            packages.setdefault(name, Package(version, requires, installer, site, holds_ort))
+            origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+            is_editable = origin.get("dir_info", {}).get("editable", False)
+            package = Package(version, requires, installer, site, holds_ort, is_editable)
+            packages.setdefault(name, package)
         except Exception:
             continue  # Half-removed metadata must not hide the error that is being explained.
     return packages
@@ -96,20 +110,26 @@ def dependents_of(
     return dependents
 
 
-def torch_pins(packages: Mapping[str, Package]) -> dict[str, str]:
-    """Return the NVIDIA wheels that torch requires, each with its version specifier."""
-    if "torch" not in packages:
-        return {}
-    direct = packages["torch"].requirements()
-    indirect = []
-    for requirement in direct:
-        if requirement.name == "cuda-toolkit" and requirement.name in packages:
-            indirect += packages[requirement.name].requirements(requirement.extras)
-    return {
-        requirement.name: str(requirement.specifier)
-        for requirement in direct + indirect
-        if requirement.name.startswith("nvidia-")
-    }
+def library_pins(packages: Mapping[str, Package]) -> dict[str, Pin]:
+    """Return the NVIDIA wheels that packages such as torch, Paddle or TensorFlow require.
+
+    Nothing records which extras a user has asked for. So a requirement under an extra counts if
+    another package asks for that extra, or if a wheel that satisfies it is installed.
+    """
+    pins: dict[str, Pin] = {}
+    for owner, package in sorted(packages.items()):
+        is_of_stack = owner in ("ortboot", *WHEELS) or owner.startswith(("nvidia-", "tensorrt"))
+        if is_of_stack or not _may_require(package, "nvidia-"):
+            continue
+        certain = package.requirements(_requested_extras(owner, packages, ()))
+        extras = re.findall(r"""extra == ['"]([\w.-]+)""", " ".join(package.requires))
+        for each in package.requirements(set(extras)):
+            have, versions = packages.get(each.name), str(each.specifier)
+            is_wanted = each in certain or (have and allows(versions, have.version))
+            if is_wanted and each.name.startswith("nvidia-"):
+                first = pins.get(each.name, Pin(owner, versions))
+                pins[each.name] = Pin(first.owner, intersect(first.versions, versions))
+    return pins
 
 
 @functools.lru_cache(maxsize=None)

@@ -261,7 +261,7 @@ def test_what_would_overwrite_torchs_goes_aside(torchs, on, aside):
             ["cudnn"],
             12,
             {"cudnn": "9.1", "libcudnn": "9.1"},
-            ["--force-reinstall cudnn libcudnn"],
+            ["--force-reinstall cudnn=9.1=h0 libcudnn=9.1=h0"],
         ),
     ],
 )
@@ -269,6 +269,12 @@ def test_conda_forges_own_versions(code, culprits, cuda, installed, expected):
     on, condas = target(driver=580), {"installer": "conda", "conda_packages": installed}
     planned = advice(code, culprits, on, cuda=cuda, faulty=(), **condas)
     assert [line.partition("conda-forge ")[2] for line in commands(planned)] == expected
+
+
+def test_conda_repairs_the_installed_build_before_it_could_be_replaced():
+    condas = {"installer": "conda", "conda_packages": {"onnxruntime": "1.22.0"}}
+    repair, install = commands(advice("ort-conflict", on=target(driver=580), faulty=(), **condas))
+    assert repair.endswith("--force-reinstall onnxruntime=1.22.0=h0") and "*cuda*" in install
 
 
 def test_conda_is_told_of_a_driver_that_is_only_described_and_of_an_old_gpu():
@@ -307,7 +313,6 @@ def test_install_that_another_package_could_undo_is_pasted_as_ortboot_fix():
         ("protobuf<4", True),
         ("protobuf>=4", False),
         ("onnxruntime-gpu<1.20", True),
-        ("nvidia-cudnn-cu13<9", True),
         ("nvidia-cudnn-cu13>=9.1", False),
         ("protobuf<4; extra == 'old'", False),
         ("six<2", False),
@@ -351,3 +356,23 @@ def test_release_is_not_kept_if_pypis_build_of_it_is_for_another_cuda():
     assert requirements(found)[0] == "onnxruntime-gpu>=1.19,<1.27"
     on_a_jetson = advice("ort-conflict", on=target(jetson=True, **ARM), cuda=12, packages=CPU_WHEEL)
     assert on_a_jetson.steps == () and "NVIDIA has its own" in on_a_jetson.message
+
+
+@pytest.mark.parametrize(
+    "requirement, cudnn",
+    [
+        ("nvidia-cudnn-cu11==8.9.7", "nvidia-cudnn-cu11"),
+        ("nvidia-cudnn-cu12==8.9.7; extra == 'and-cuda'", "nvidia-cudnn-cu12"),
+    ],
+)
+def test_any_package_keeps_the_cudnn_that_it_pins(requirement, cudnn):
+    packages = {"framework": Package("2", (requirement,)), cudnn: Package("8.9.7")}
+    wheels = wheels_of(job(installation(packages=packages), "ort-missing", on=target(driver=535)))
+    assert "cudnn" not in str([*wheels.needed, *wheels.remove])
+    assert wheels.aside == [("nvidia-cudnn-cu12", "==9.*")]
+
+
+def test_loose_pin_and_the_gpus_bound_both_hold():
+    packages = {"framework": Package("2", ("nvidia-cudnn-cu12>=9.3",))}
+    wheels = wheels_of(job(installation(packages=packages), "ort-missing", on=target(70)))
+    assert wheels.needed["nvidia-cudnn-cu12"] == ">=9.3,<9.11"

@@ -90,7 +90,9 @@ def test_conda_repair_counts_even_if_the_solver_lists_no_action(plan):
     job = conda_job("library-broken", ["cudnn"], cuda=12, cudnn="9.10")
     planned = plan(job, {"message": "All requested packages already installed", "success": True})
     assert planned.changes == (("cudnn", "9.10", "9.10"),)
-    assert arguments(planned) == ["install -y -p /env -c conda-forge --force-reinstall cudnn"]
+    assert arguments(planned) == [
+        "install -y -p /env -c conda-forge --force-reinstall cudnn=9.10=h0"
+    ]
 
 
 def test_conda_turns_to_the_next_stack_and_says_why(plan):
@@ -165,19 +167,39 @@ def test_second_draft_for_pixi_writes_nothing():
 
 
 @pytest.mark.parametrize(
-    "version, more, requirement, has_arguments",
+    "version, more, requirement",
     [
-        ("0.70.2", "", "12", False),
-        ("0.71.0", "", None, True),
-        ("0.71.0", '[system-requirements]\ncuda = "11"\n', "12", False),
-        ("0.69.0", '[system-requirements]\ncuda = "12.2"\n', "12.2", False),
+        ("0.70.2", "", "12"),
+        ("0.71.0", '[system-requirements]\ncuda = "11"\n', "12"),
+        ("0.69.0", '[system-requirements]\ncuda = "12.2"\n', "12.2"),
     ],
 )
-def test_pixi_is_told_of_the_driver_as_its_release_asks(version, more, requirement, has_arguments):
-    job = pixi_job(WORKSPACE + more, version=version)
-    assert tomlkit.parse(edited(job)).get("system-requirements", {}).get("cuda") == requirement
-    words = ("workspace", "platform", "edit", "linux-64", "--cuda", "12")
-    assert next(pixi.drafts(job)).arguments == (words if has_arguments else ())
+def test_pixi_is_told_of_the_driver_in_a_table(version, more, requirement):
+    document = tomlkit.parse(edited(pixi_job(WORKSPACE + more, version=version)))
+    assert document["system-requirements"] == {"cuda": requirement}
+    assert document["workspace"]["platforms"] == ["linux-64"]
+
+
+@pytest.mark.parametrize(
+    "platform, more",
+    [
+        ('"linux-64"', {"cuda": "12"}),
+        ('{ platform = "linux-64", cuda = "13" }', {"cuda": "12"}),
+        ('{ name = "gpu", platform = "linux-64", cuda = "12.2" }', {"name": "gpu", "cuda": "12.2"}),
+    ],
+)
+def test_newer_pixi_is_told_of_the_driver_in_the_platform_whatever_its_name(platform, more):
+    before = WORKSPACE.replace('"linux-64"', f'"osx-arm64", {platform}')
+    document = tomlkit.parse(edited(pixi_job(before, version="0.77.0")))
+    assert document["workspace"]["platforms"] == ["osx-arm64", {"platform": "linux-64", **more}]
+    assert "system-requirements" not in document
+
+
+def test_pixi_does_not_edit_what_a_project_publishes():
+    before = '[build-system]\n[project]\ndependencies = ["onnxruntime-gpu"]\n'
+    before += WORKSPACE.replace("[workspace]", "[tool.pixi.workspace]")
+    with pytest.raises(Refusal, match="publishes onnxruntime-gpu"):
+        edited(pixi_job(before, name="pyproject.toml", cuda=13))
 
 
 @pytest.mark.parametrize(
@@ -239,7 +261,8 @@ def test_pixi_plan_is_made_on_a_copy(plan, tmp_path):
     files = written(planned.steps)
     assert b'cuda = "12"' in files[str(manifest)] and files[str(lock)] == b"version: 6\n"
     assert (manifest.read_text(), lock.read_text()) == (WORKSPACE, "")
-    assert [words[0] for words, _ in calls()] == ["workspace", "lock", "list"]
+    assert [words[0] for words, _ in calls()] == ["lock", "list"]
+    assert "set CONDA_OVERRIDE_CUDA=12." in " ".join(planned.remarks)
 
 
 def test_pixi_reinstalls_what_a_removed_wheel_takes_along(plan):
@@ -253,3 +276,31 @@ def test_pixi_that_cannot_resolve_changes_nothing(plan, tmp_path):
     planned = plan(pixi_job(WORKSPACE, packages=CPU_WHEEL), [], fails_at="*cuda*")
     assert planned.steps == () and "Could not solve" in planned.remarks[0]
     assert (tmp_path / "pixi.toml").read_text() == WORKSPACE
+
+
+def pixi_lock(**environments):
+    """Return the start of a lock, whose environments have some files for Linux."""
+    text = "version: 6\nenvironments:\n"
+    for name, files in environments.items():
+        text += f"  {name}:\n    channels:\n    - url: https://host/\n    packages:\n"
+        text += "      linux-64:\n" + "".join(f"      - pypi: https://host/{f}\n" for f in files)
+        text += "      osx-arm64:\n      - conda: https://host/zlib-1.3.2-h0.conda\n"
+    return text + "packages:\n"
+
+
+CONDAS_ORT, PYPIS_ORT = "onnxruntime-1.22.2-py311_cuda.conda", "onnxruntime_gpu-1.32.0-cp311.whl"
+
+
+@pytest.mark.parametrize(
+    "new_lock, flaw",
+    [
+        (pixi_lock(default=[CONDAS_ORT], serve=[PYPIS_ORT]), ""),
+        (pixi_lock(default=[CONDAS_ORT], serve=[CONDAS_ORT, PYPIS_ORT]), "serve would get both"),
+        (pixi_lock(default=[CONDAS_ORT]).replace("1.3.2", "1.3.1"), "would resolve zlib otherwise"),
+    ],
+    ids=["harmless", "both wheels", "another platform"],
+)
+def test_pixis_new_lock_is_proved(plan, monkeypatch, new_lock, flaw):
+    monkeypatch.setenv("SOLVER_LOCK", new_lock)
+    planned = plan(pixi_job(WORKSPACE, lock=pixi_lock(default=[], serve=[PYPIS_ORT])), LISTING)
+    assert bool(planned.steps) == (not flaw) and flaw in planned.remarks[0]

@@ -154,7 +154,7 @@ def test_torch_pins_wheels_directly_and_through_the_toolkit():
         "torch": Package("2.11", ("nvidia_cudnn_cu13==9.19", "cuda-toolkit[cublas]", "not valid!")),
         "cuda-toolkit": Package("13.0", toolkit),
     }
-    assert packages.torch_pins(installed) == {
-        "nvidia-cudnn-cu13": "==9.19",
-        "nvidia-cublas": "==13.1",
+    assert packages.library_pins(installed) == {
+        "nvidia-cudnn-cu13": ("torch", "==9.19"),
+        "nvidia-cublas": ("cuda-toolkit", "==13.1"),
     }

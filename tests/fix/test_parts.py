@@ -1,11 +1,10 @@
-"""The small parts of a fix: secrets, remembered targets, locks, undoing a write, and signals."""
+"""The small parts of a fix: secrets, remembered targets, undoing a write, and signals."""
 
 import signal
 
 import pytest
 from support import described
 
-from ortboot._advice import locks
 from ortboot._errors import Failure
 from ortboot._fix import report, undo, verdict
 from ortboot._fix.files.manifest import Manifest
@@ -127,78 +126,6 @@ def test_remembered_targets_are_read_back_and_written_once(pyproject):
     assert not verdict.remember_targets(again, machines) and again.writes() == []
 
 
-UV_LOCK = """\
-version = 1
-
-[manifest]
-members = [
-    "infer",
-]
-
-[[package]]
-name = "infer"
-version = "0.1"
-source = { editable = "libs/infer" }
-dependencies = [
-    { name = "onnxruntime", marker = "sys_platform == 'darwin'" },
-]
-
-[package.optional-dependencies]
-gpu = [
-    { name = "onnxruntime-gpu" },
-]
-
-[package.metadata]
-requires-dist = [
-    { name = "onnxruntime-openvino", marker = "extra == 'intel'" },
-]
-
-[[package]]
-name = "app"
-source = { virtual = "." }
-
-[[package]]
-name = "outside"
-version = "2"
-source = { editable = "../outside" }
-"""
-POETRY_LOCK = """\
-[[package]]
-name = "Fast_Embed"
-version = "0.10"
-
-[package.dependencies]
-onnxruntime = [
-    {version = ">=1.17", markers = "python_version < \\"3.13\\""},
-]
-"ruamel.yaml" = "*"
-
-[package.extras]
-onnxruntime-gpu = ["onnxruntime-gpu"]
-"""
-
-
-@pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_uvs_lock(tmp_path, end):
-    (tmp_path / "lock").write_bytes(UV_LOCK.replace("\n", end).encode())
-    entries = locks.entries(str(tmp_path / "lock"))
-    assert [(each.name, each.version, each.member) for each in entries] == [
-        ("infer", "0.1", "libs/infer"),
-        ("app", "", "."),
-        ("outside", "2", ""),
-    ]
-    orts = {name for name in entries[0].requires if name.startswith("onnxruntime")}
-    assert orts == {"onnxruntime", "onnxruntime-gpu"}
-
-
-def test_poetrys_lock(tmp_path):
-    (tmp_path / "lock").write_text(POETRY_LOCK)
-    [entry] = locks.entries(str(tmp_path / "lock"))
-    assert (entry.name, entry.version, entry.member) == ("fast-embed", "0.10", "")
-    assert {"onnxruntime", "ruamel-yaml"} <= entry.requires
-    assert "onnxruntime-gpu" not in entry.requires
-
-
 BEFORE, FIXED = b"a\nb\nc\nd\n", b"a\nB\nours\nc\nd\n"
 
 
@@ -239,6 +166,16 @@ def test_new_file_goes_and_an_empty_one_stays(tmp_path, installation, before):
     undo.write(step)
     assert undo.roll_back(installation) == []
     assert (path.read_bytes() if path.exists() else None) == before
+
+
+def test_removed_file_comes_back_with_its_folder(tmp_path, installation):
+    path = tmp_path / "wheels" / "file"
+    step = Write(str(path), None, BEFORE)
+    undo.write(Write(str(path), BEFORE))
+    undo.prepare(Plan((step,)), installation)
+    undo.write(step)
+    assert not path.parent.exists()
+    assert undo.roll_back(installation) == [] and path.read_bytes() == BEFORE
 
 
 def test_file_that_was_edited_since_the_plan_is_not_overwritten(pyproject, installation):

@@ -20,11 +20,11 @@ def test_pip(project):
 
 def test_uv(project):
     shown = assert_fix_cures(project.with_uv(APP))
-    assert '\n    +    "onnxruntime-gpu>=1.19,<1.27; ' in shown
+    assert '\n    +onnxruntime = { path = "ortboot-wheels/' in shown
+    assert "requires onnxruntime-gpu>=1.19,<1.27 nvidia-" in shown
     assert "\n    +onnxruntime-gpu 1.26.0\n" in shown, "This is the diff of the lock."
 
 
 @pytest.mark.poetry
-@pytest.mark.large
 def test_poetry(project):
     assert_fix_cures(project.with_poetry(APP))

@@ -6,8 +6,7 @@ import signal
 import subprocess
 
 import pytest
-import tomlkit
-from support.installers import APP, HEAD, L4, T4
+from support.installers import APP, L4, T4
 from support.wheel_house import PROGRAMS
 
 IN_A_MOUNT_NAMESPACE = ("unshare", "--map-root-user", "--mount")
@@ -19,18 +18,6 @@ def test_uv_sync_mends_what_ctrl_c_leaves(project):
     project.interrupt_at("uv pip uninstall")
     project.sh("uv", "sync")
     assert "ExecutionProvider" in project.providers()
-
-
-def test_dynamic_dependencies_stay_dynamic(project):
-    project.write("backend.py", (PROGRAMS / "backend.py").read_bytes())
-    project.with_uv(
-        HEAD + 'dynamic = ["dependencies"]\n'
-        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
-    )
-    assert project.fix().returncode == 1
-    assert "ExecutionProvider" in project.providers()
-    # A key that is both static and dynamic makes the file invalid.
-    assert "dependencies" not in tomlkit.parse(project.read())["project"]
 
 
 def test_fix_that_does_not_cure_puts_the_project_back(project):
@@ -147,9 +134,8 @@ def test_second_fix_keeps_out_while_one_is_at_work(project):
 
 def test_edit_made_after_the_plan_stops_the_fix(project):
     project.with_uv(APP)
-    project.before_uv(
-        f'case "$*" in *--dry-run*) echo "# mine" >> {project.home}/pyproject.toml; esac'
-    )
+    edit = f'echo "# mine" >> {project.home}/pyproject.toml'
+    project.before_uv(f'grep -qs ortboot-wheels "$5/pyproject.toml" && {edit}')
     done = project.fix()
     assert done.returncode == 1 and "has changed since the plan was made" in done.out
     assert project.read() == APP + "# mine\n"
@@ -165,7 +151,7 @@ def test_files_keep_their_owner_their_mode_and_their_links(project):
         os.chown(path, owner, -1)
         path.chmod(0o750)
     assert project.fix().returncode == 0
-    assert "onnxruntime-gpu" in real.read_text()
+    assert "# ortboot:" in real.read_text()
     assert {(path.stat().st_uid, path.stat().st_mode & 0o777) for path in files} == {(owner, 0o750)}
     assert {path.stat().st_uid for path in project.home.glob("ortboot-wheels/*")} == {owner}
 

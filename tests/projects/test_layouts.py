@@ -3,24 +3,10 @@
 import shutil
 
 import pytest
-from support.installers import APP, HEAD, L4, POETRY, T4
+from support.installers import APP, BUILT, EXTRAS, GROUPS, HEAD, L4, POETRY, T4
 
-# Together these take two minutes, for which CI has no room.
-pytestmark = pytest.mark.large
-EXTRAS = "[project.optional-dependencies]\n"
 ONLY_ORTBOOT = HEAD + 'dependencies = ["ortboot"]\n'
 GPU_APP = HEAD + 'dependencies = ["ortboot", "onnxruntime-gpu"]\n'
-
-
-def real_orts(project):
-    """Return the names of the installed wheels of ONNX Runtime, less any stand-in."""
-    wheels = project.installed().items()
-    return sorted(name for name, version in wheels if "onnxruntime" in name and "+" not in version)
-
-
-def sync_afresh(project, *flags):
-    shutil.rmtree(project.home / ".venv")
-    project.venv().sh("uv", "sync", *flags)
 
 
 def test_second_fix_leaves_the_gpu_build_in_its_extra(project):
@@ -42,24 +28,14 @@ def test_installed_one_of_two_gpu_extras_is_chosen(project):
 def test_group_that_includes_the_gpu_group_gets_one_ort(project):
     groups = '[dependency-groups]\ngpu = ["onnxruntime-gpu"]\ndev = [{include-group = "gpu"}]\n'
     assert project.with_uv(APP + groups).fix().returncode == 0
-    sync_afresh(project)
-    assert real_orts(project) == ["onnxruntime-gpu"]
+    project.sync_afresh()
+    assert project.real_orts() == ["onnxruntime-gpu"]
 
 
 def test_legacy_dev_dependencies_are_read(project):
     project.with_uv(ONLY_ORTBOOT + '[tool.uv]\ndev-dependencies = ["onnxruntime"]\n').fix()
-    sync_afresh(project)
-    assert real_orts(project) == ["onnxruntime-gpu"]
-
-
-def test_cudnn_takes_the_place_of_torchs_and_is_never_just_dropped(project):
-    project.with_uv(HEAD + 'dependencies = ["ortboot", "torch", "fastembed"]\n')
-    assert project.fix().returncode == 0
-    sync_afresh(project)
-    assert project.ortboot("check").returncode == 0
-    fixed, refused = project.read(), project.fix(*L4, "--upgrade")
-    assert refused.returncode == 1 and "Delete the project's lines for both" in refused.out
-    assert project.read() == fixed
+    project.sync_afresh()
+    assert project.real_orts() == ["onnxruntime-gpu"]
 
 
 def test_cpu_wheel_has_a_source_already(project):
@@ -73,7 +49,7 @@ def test_cpu_wheel_has_a_source_already(project):
 
 def test_inline_table_is_refused_with_the_reason(project):
     refused = project.with_uv(APP + "[tool]\nuv = {package = false}\n").fix()
-    assert refused.returncode == 1 and "cannot take the table [tool.uv.sources]" in refused.out
+    assert refused.returncode == 1 and "write tool.uv as a table with a heading" in refused.out
     assert "Traceback" not in refused.out
 
 
@@ -99,8 +75,8 @@ def test_gpu_build_goes_to_the_extra_that_needs_ort_indirectly(project):
     project.index.add("wrapper", "1.0", requires=["fastembed"])
     project.with_uv(ONLY_ORTBOOT + EXTRAS + 'embed = ["wrapper"]\n', "--extra", "embed")
     assert project.fix().returncode == 0
-    sync_afresh(project)
-    assert real_orts(project) == []
+    project.sync_afresh()
+    assert project.real_orts() == []
 
 
 def test_requirements_for_the_cpu_are_kept_beside_those_for_the_gpu(project):
@@ -126,7 +102,7 @@ def test_requirements_of_uv_pip_never_gain_a_second_ort(project):
     assert project.fix().returncode == 0
     shutil.rmtree(project.home / ".venv")
     project.venv().sh(*install)
-    assert len(real_orts(project)) == 1
+    assert len(project.real_orts()) == 1
 
 
 def test_refusal_names_the_package_whose_pin_is_in_the_way(project):
@@ -135,7 +111,6 @@ def test_refusal_names_the_package_whose_pin_is_in_the_way(project):
 
 
 def test_requirements_that_bring_the_gpu_wheel_indirectly_get_the_stack(project):
-    project.index.add("fastembed-gpu", "0.7", requires=["onnxruntime-gpu"])
     project.write("requirements.txt", "fastembed-gpu\n")
     project.with_pip("-r", "requirements.txt").fix()
     assert "nvidia-cudnn-cu12" in project.read("requirements.txt")
@@ -157,7 +132,9 @@ def test_line_for_another_python_does_not_meet_the_gpu_wheel(project):
     )
     assert project.with_uv(pyproject).fix().returncode == 0
     out = project.sh("uv", "pip", "compile", "--python-version=3.12", "pyproject.toml").out
-    assert sum(line.startswith("onnxruntime") for line in out.splitlines()) == 1
+    assert [line for line in out.splitlines() if line.startswith("onnxr")] == [
+        "onnxruntime==1.26.0"
+    ]
 
 
 def test_constraint_of_uv_that_holds_the_gpu_wheel_back_is_left_to_other_platforms(project):
@@ -167,10 +144,10 @@ def test_constraint_of_uv_that_holds_the_gpu_wheel_back_is_left_to_other_platfor
     assert "onnxruntime-gpu>=1.27; sys_platform != 'linux'" in project.read()
 
 
-def test_override_of_uv_that_holds_the_gpu_wheel_back_is_named(project):
+def test_override_of_uv_that_holds_the_gpu_wheel_back_is_declined(project):
     project.with_uv(GPU_APP + '[tool.uv]\noverride-dependencies = ["onnxruntime-gpu>=1.27"]\n')
     before, refused = project.read(), project.fix()
-    assert refused.returncode == 1 and "override-dependencies" in refused.out
+    assert refused.returncode == 1 and "would lose its ONNX Runtime" in refused.out
     assert project.read() == before and project.installed()["onnxruntime-gpu"] == "1.32.0"
 
 
@@ -185,15 +162,8 @@ def test_two_gpu_extras_that_both_seem_installed_need_a_flag(project):
     assert refused.returncode == 1 and "--extra NAME" in refused.out
     assert project.fix(*T4, "--extra", "tensorrt").returncode == 0
     assert "nothing to do" in project.fix().out
-    sync_afresh(project, "--extra", "tensorrt")
-    assert real_orts(project) == ["onnxruntime-gpu"]
-
-
-def test_gpu_build_is_not_copied_from_the_main_dependencies_to_an_extra(project):
-    project.with_uv(APP).fix()
-    fixed, refused = project.read(), project.fix(*T4, "--extra", "gpu")
-    assert refused.returncode == 1 and "has the GPU build in its main" in refused.out
-    assert project.read() == fixed
+    project.sync_afresh("--extra", "tensorrt")
+    assert project.real_orts() == ["onnxruntime-gpu"]
 
 
 def test_upgrade_follows_a_pin_that_was_raised(project):
@@ -246,3 +216,100 @@ def test_bound_and_source_in_a_table_of_poetry_go_on_holding(project, start_inde
     assert project.fix().returncode == 0
     project.sh("poetry", "lock", "--regenerate")
     assert 'name = "onnxruntime-gpu"\nversion = "1.22.0"' in project.read("poetry.lock")
+
+
+def test_gpu_build_moves_from_every_install_to_an_extra(project):
+    project.with_uv(APP).fix()
+    assert project.fix(*T4, "--extra", "gpu", "--upgrade").returncode == 0
+    assert "nvidia-cudnn-cu12" not in project.sync_afresh().installed()
+    assert project.sync_afresh("--extra=gpu").ortboot("check").returncode == 0
+    assert len([*project.home.glob("ortboot-wheels/*")]) == 1
+
+
+def test_dynamic_dependencies_are_fixed_and_stay_dynamic(project):
+    before = HEAD + 'dynamic = ["dependencies"]\n' + BUILT
+    assert project.with_uv(before).fix().returncode == 0
+    assert project.read().startswith(before) and "CUDA" in project.sync_afresh().providers()
+
+
+def test_section_that_only_includes_others_is_not_installed_by_a_fix(project):
+    sections = EXTRAS + 'big = ["onnx"]\nall = ["app[big]"]\n'
+    sections += GROUPS + 'docs = ["needs-numpy2"]\nevery = [{include-group = "docs"}]\n'
+    assert project.with_uv(APP + sections).fix().returncode == 0
+    assert not {"onnx", "needs-numpy2"} & {*project.installed()}
+
+
+def test_extra_is_found_however_its_name_is_spelt(project):
+    project.with_uv(APP + EXTRAS + 'My_GPU = ["onnx"]\n')
+    assert project.fix(*T4, "--extra", "my-gpu").returncode == 0
+    assert (
+        "my-gpu" not in project.read() and 'My_GPU = [\n    "onnx",\n    "onnxr' in project.read()
+    )
+
+
+def test_our_own_extra_for_another_cuda_is_named_as_the_obstacle(project):
+    before = project.with_uv(HEAD + 'dependencies = ["ortboot[cu13]"]\n').own_files()
+    done = project.fix()
+    assert done.returncode == 1 and "ortboot[cu13]" in done.out and project.own_files() == before
+
+
+def test_what_was_installed_by_hand_is_declared(project):
+    project.with_uv(ONLY_ORTBOOT).sh("uv", "pip", "install", "onnxruntime-gpu[cuda,cudnn]==1.22.0")
+    assert "A later install could undo this." in project.ortboot("check", *T4).out
+    assert project.fix().returncode == 0
+    assert project.sync_afresh().ortboot("check").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        'exclude-dependencies = ["onnxruntime"]',
+        "override-dependencies = [\"onnxruntime; os_name == 'x'\"]",
+    ],
+)
+def test_project_that_is_right_is_left_alone_and_only_repaired(project, setting):
+    before = APP.replace('"ortboot"', '"ortboot[cu12]"') + f"[tool.uv]\n{setting}\n"
+    before += '[tool.ortboot]\ntargets = [{ gpu = "T4", driver = "535" }]\n'
+    assert "There is nothing to do." in project.with_uv(before).fix().out
+    next(project.site.rglob("libcublas.so.12")).unlink()
+    assert "Fixed." in project.fix().out and project.read() == before
+
+
+@pytest.mark.parametrize(
+    "target, limit", [(L4, ">= '3.11'"), (("--gpu", "T4", "--driver", "470"), "<= '3.11'")]
+)
+def test_gpu_build_is_only_for_the_pythons_that_it_suits(project, target, limit):
+    done = project.with_uv(APP.replace("3.11", "3.10")).fix(*target)
+    assert done.returncode == 0 and f"and python_version {limit}" in project.read()
+    assert f"This leaves out Python {'3.10' if target == L4 else '3.12, 3.13, 3.14'}," in done.out
+
+
+@pytest.mark.parametrize("tool", ["uv", pytest.param("poetry", marks=pytest.mark.poetry)])
+def test_fix_for_another_platform_stays(project, tool):
+    getattr(project, f"with_{tool}")(APP).fix(*L4)
+    for_windows = project.read().replace("'linux'", "'win32'").replace("x86_64", "AMD64")
+    project.write("pyproject.toml", for_windows)
+    project.sh(tool, "lock")
+    assert project.fix().returncode == 0
+    assert len([*project.home.glob("ortboot-wheels/*")]) == 2
+    project.sh(tool, "lock")
+    locked = project.read(f"{tool}.lock")
+    assert all(f'name = "nvidia-cudnn-cu{cuda}"' in locked for cuda in (12, 13))
+
+
+def test_machine_without_a_gpu_gets_the_cpu_wheel_and_publishes_nothing(project):
+    before = project.with_uv(ONLY_ORTBOOT + BUILT).published()
+    assert project.ortboot("fix", "--yes").returncode == 0
+    assert project.sync_afresh().real_orts() == ["onnxruntime"] and project.published() == before
+
+
+@pytest.mark.poetry
+@pytest.mark.parametrize("start", [POETRY, ONLY_ORTBOOT], ids=["unbuilt", "built"])
+def test_new_extra_of_poetry(project, start):
+    project.with_poetry(start.replace('"ortboot"]', '"ortboot", "fastembed"]'))
+    assert project.fix(*T4, "--extra", "gpu").returncode == 0
+    assert "There is nothing to do." in project.fix().out
+    project.sh("poetry", "sync", "--no-root")
+    assert "nvidia-cudnn-cu12" not in project.installed()
+    project.sh("poetry", "sync", "--no-root", "--extras=gpu")
+    assert project.ortboot("check").returncode == 0

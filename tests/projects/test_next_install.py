@@ -1,7 +1,9 @@
 """When `fix` says "Fixed.", that is still true after the project's usual next install."""
 
+import shutil
+
 import pytest
-from support.installers import APP, HEAD, T4
+from support.installers import APP, CPU_AND_GPU, EXTRAS, HEAD, L4, POETRY, T4
 
 REQUIREMENT_FILES = {
     "utf16": {"requirements.txt": "onnxruntime==1.22.0\r\n".encode("utf-16")},
@@ -60,33 +62,6 @@ def test_cpu_wheel_that_was_installed_by_name_stays_out(project):
     assert "CUDA" in project.providers()
 
 
-def test_each_way_of_installing_gives_one_runtime(project):
-    extras = '[project.optional-dependencies]\ncpu = ["onnxruntime"]\ngpu = ["onnxruntime-gpu"]\n'
-    project.with_uv(APP + extras + 'all = ["app[gpu]"]\n', "--extra", "cpu")
-    assert project.fix().returncode == 0
-    for flags, expected in [
-        (["--extra=cpu"], "onnxruntime"),
-        (["--extra=gpu"], "onnxruntime-gpu"),
-        ([], "onnxruntime"),
-        (["--extra=all"], "onnxruntime-gpu"),
-        (["--all-extras"], "onnxruntime-gpu"),
-    ]:
-        project.sh("uv", "sync", "--locked", *flags)
-        real = [name for name, version in project.installed().items() if "+" not in version]
-        assert [name for name in real if name.startswith("onnxruntime")] == [expected], flags
-        is_for_gpu = expected == "onnxruntime-gpu"
-        assert ("CUDA" in project.providers()) == ("nvidia-cudnn-cu12" in real) == is_for_gpu
-
-
-def test_fix_mends_a_folder_that_two_syncs_have_gutted(project):
-    project.with_uv(APP).fix(*T4, "--extra", "gpu")
-    project.sh("uv", "sync", "--inexact")
-    project.sh("uv", "sync", "--extra", "gpu")
-    assert "ExecutionProvider" not in project.providers()
-    assert project.ortboot("fix", "--yes").returncode == 0
-    assert "CUDA" in project.providers()
-
-
 def test_stand_in_outlasts_an_upgrade_and_gives_way_to_a_sync(project):
     project.with_pip("fastembed", installer="uv").fix(*T4)
     project.sh("uv", "pip", "install", "--upgrade", "fastembed")
@@ -95,3 +70,64 @@ def test_stand_in_outlasts_an_upgrade_and_gives_way_to_a_sync(project):
     project.write("list.txt", "onnxruntime==1.26.0\n")
     project.sh("uv", "pip", "sync", "list.txt")
     assert project.providers() == "CPUExecutionProvider"
+
+
+def test_every_way_of_installing_has_the_same_wheel_and_only_the_gpus_have_libraries(project):
+    project.with_uv(APP + CPU_AND_GPU + 'all = ["app[gpu]"]\n', "--extra", "cpu")
+    done = project.fix()
+    assert "Without the extra gpu, an install gets the GPU build alone" in done.out
+    for flags in (["--extra=cpu"], ["--extra=gpu"], [], ["--extra=all"], ["--all-extras"]):
+        project.sh("uv", "sync", "--locked", *flags)
+        assert project.real_orts() == ["onnxruntime-gpu"] and "CPU" in project.providers()
+        has_libraries = any(name.startswith("nvidia") for name in project.installed())
+        assert has_libraries == (flags not in ([], ["--extra=cpu"])), flags
+
+
+ON_TOP = (
+    HEAD + 'dependencies = ["ortboot", "onnxruntime"]\n' + EXTRAS + 'gpu = ["onnxruntime-gpu"]\n'
+)
+
+
+@pytest.mark.parametrize(
+    "before, synced, asked", [(ON_TOP, ["--extra=gpu"], []), (APP, [], ["--extra=gpu"])]
+)
+def test_one_bare_uv_run_does_not_destroy_ort(project, before, synced, asked):
+    assert project.with_uv(before, *synced).fix(*T4, *asked).returncode == 0
+    project.sh("uv", "run", "python", "-V")
+    project.sh("uv", "run", "--extra", "gpu", "python", "-V")
+    assert "CUDA" in project.providers()
+
+
+def fix_and_pull(project, *target):
+    """Fix a project, and then put back the environment that it had before."""
+    colleagues = shutil.copytree(project.home / ".venv", project.home.with_name("venv"), True)
+    assert project.fix(*target).returncode == 0
+    shutil.rmtree(project.home / ".venv")
+    colleagues.rename(project.home / ".venv")
+
+
+@pytest.mark.parametrize("dependency", ["fastembed", "onnxruntime"])
+@pytest.mark.parametrize("command", [["sync"], ["run", "python", "-V"]])
+def test_colleague_who_had_the_cpu_wheel_can_install_with_uv(project, dependency, command):
+    fix_and_pull(project.with_uv(APP.replace("fastembed", dependency)))
+    project.sh("uv", *command)
+    project.sh("uv", "sync")
+    assert project.ortboot("check").returncode == 0 and "CUDA" in project.providers()
+
+
+@pytest.mark.poetry
+@pytest.mark.parametrize("dependency", ["fastembed", "onnxruntime"])
+def test_colleague_who_had_the_cpu_wheel_can_install_with_poetry(project, dependency):
+    # Before 2.3, Poetry had this setting by default.
+    project.write("../user/.config/pypoetry/config.toml", "[installer]\nre-resolve = true\n")
+    fix_and_pull(project.with_poetry(POETRY + f'{dependency} = "*"\n'))
+    project.sh("poetry", "install")
+    assert project.ortboot("check").returncode == 0 and "CUDA" in project.providers()
+
+
+def test_fix_mends_a_colleagues_environment_that_had_both_wheels(project):
+    fix_and_pull(project.with_uv(ON_TOP, "--extra", "gpu"), *L4)
+    project.sh("uv", "sync", "--extra", "gpu")
+    assert project.ortboot("check").returncode == 1
+    assert project.ortboot("fix", "--yes").returncode == 0
+    assert "CUDA" in project.providers()

@@ -1,5 +1,6 @@
 """What other packages require counts when `fix` chooses a stack."""
 
+import pytest
 from support.installers import L4
 
 
@@ -18,3 +19,21 @@ def test_numpy_is_not_downgraded_under_a_package_that_needs_2(project):
 
 def test_workspace_member_that_pins_the_gpu_wheel(project):
     assert project.with_uv_workspace("ortboot", "onnxruntime-gpu>=1.27").fix().returncode == 0
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_installed_package_that_rules_out_every_stack_is_named(project, installer):
+    done = project.with_pip("needs-numpy2", installer=installer).fix(
+        "--gpu", "T4", "--driver", "470"
+    )
+    assert done.returncode == 1 and "needs-numpy2 requires numpy>=2." in done.out
+
+
+@pytest.mark.parametrize("pin", ["", "; extra == 'and-cuda'"])
+def test_framework_keeps_the_cudnn_that_it_pins(project, pin):
+    project.index.add(
+        "framework", "1", requires=[f"nvidia-cudnn-cu11==8.9.7{pin}"], extras=["and-cuda"]
+    )
+    assert project.with_pip("framework[and-cuda]", "onnxruntime").fix().returncode == 0
+    assert project.installed()["nvidia-cudnn-cu11"] == "8.9.7"
+    assert [*project.site.rglob("libcudnn.so.8")] and "CUDA" in project.providers()

@@ -41,6 +41,8 @@ def installation(cuda=0, packages=(), installer="pip", torch=0, **more):
         packages[name] = packages[name]._replace(holds_ort=not packages[name].is_stand_in)
     ort = OrtInstall(version=version, cuda=cuda, provider="provider.so" if cuda else "")
     program = Installer(installer, PROGRAMS.get(installer, (installer,)))
+    condas = more.get("conda_packages", {}).items()
+    more["conda_specs"] = {name: f"{name}={version}=h0" for name, version in condas}
     return Installation(ort, packages, program, "/env", "/env/python", torch, **more)
 
 
@@ -68,7 +70,7 @@ def project(
 
 def lock_of(packages):
     """Return the text of a lock that lists some packages, as uv and Poetry would start it."""
-    entry = '[[package]]\nname = "{}"\nversion = "{}"\n\n'
+    entry = '[[package]]\nname = "{}"\nversion = "{}"\nsource = {{}}\n\n'
     return "".join(entry.format(name, package.version) for name, package in packages.items())
 
 

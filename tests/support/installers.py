@@ -4,13 +4,17 @@ import base64
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
 import venv
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
+
+from packaging.requirements import Requirement
 
 from . import machine
 from .wheel_house import PROGRAMS
@@ -25,6 +29,28 @@ POETRY = (
     "[tool.poetry]\npackage-mode = false\n"
     '[tool.poetry.dependencies]\npython = ">=3.11,<3.15"\nortboot = "*"\n'
 )
+# With this ending, a project builds a package.
+BUILT = '\n[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+EXTRAS, GROUPS = "[project.optional-dependencies]\n", "[dependency-groups]\n"
+CPU_AND_GPU = EXTRAS + 'cpu = ["onnxruntime"]\ngpu = ["onnxruntime-gpu"]\n'
+LINUX = {
+    "sys_platform": "linux",
+    "platform_system": "Linux",
+    "os_name": "posix",
+    "platform_machine": "x86_64",
+}
+WINDOWS = {
+    "sys_platform": "win32",
+    "platform_system": "Windows",
+    "os_name": "nt",
+    "platform_machine": "AMD64",
+}
+MAC = {
+    "sys_platform": "darwin",
+    "platform_system": "Darwin",
+    "os_name": "posix",
+    "platform_machine": "arm64",
+}
 TIMEOUT_SECONDS = 180
 
 
@@ -90,6 +116,8 @@ class Project:
         path = self.home / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
+        if b'build-backend = "backend"' in content:
+            shutil.copy(PROGRAMS / "backend.py", path.parent)
         return path
 
     def read(self, name="pyproject.toml"):
@@ -225,6 +253,37 @@ class Project:
         stems = (path.stem.rsplit("-", 1) for path in self.site.glob("*.dist-info"))
         return {name.replace("_", "-"): version for name, version in stems}
 
+    def real_orts(self):
+        """Return the names of the installed wheels of ONNX Runtime, less any stand-in."""
+        return real_orts(self.installed())
+
+    def sync_afresh(self, *flags):
+        """Delete the environment, and have uv install it again from the lock as it is."""
+        shutil.rmtree(self.home / ".venv")
+        self.venv().sh("uv", "sync", "-q", "--locked", *flags)
+        return self
+
+    def exported(self, *flags):
+        """Return uv's own list of what an install with some flags gets, or None if it refuses."""
+        quiet = ("-q", "--no-hashes", "--no-annotate", "--no-header", "--no-emit-workspace")
+        done = self.sh("uv", "export", "--frozen", *quiet, *flags, ok=False)
+        lines = (line for line in done.out.splitlines() if line[:1].isalpha())  # Others are paths.
+        return None if done.returncode else [*map(Requirement, lines)]
+
+    def published(self, folder="."):
+        """Build a package of the project, and return its METADATA."""
+        built = self.home.with_name("built")
+        shutil.rmtree(built, ignore_errors=True)
+        self.sh("uv", "build", "-q", "--wheel", "--out-dir", built, folder)
+        with zipfile.ZipFile(*built.glob("*.whl")) as wheel:
+            return wheel.read(next(name for name in wheel.namelist() if "METADATA" in name))
+
+    def own_files(self):
+        """Return the content of each file that would be committed."""
+        paths = (path.relative_to(self.home) for path in self.home.rglob("*") if path.is_file())
+        paths = (path for path in paths if not {".venv", "__pycache__"} & {*path.parts})
+        return {str(path): (self.home / path).read_bytes() for path in paths}
+
     def close(self):
         """End any command that a failed test has left running."""
         for process in self._processes:
@@ -233,6 +292,17 @@ class Project:
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
             process.stdout.close()
+
+
+def real_orts(versions):
+    return sorted(name for name in versions if "onnxruntime" in name and "+" not in versions[name])
+
+
+def on(machine, requirements, python="3.11"):
+    """Return the version that each of some exported requirements gives a machine."""
+    values = {**machine, "python_version": python, "python_full_version": f"{python}.9"}
+    applying = (each for each in requirements if not each.marker or each.marker.evaluate(values))
+    return {each.name: str(each.specifier).lstrip("=") for each in applying}
 
 
 def written(report):

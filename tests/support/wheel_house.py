@@ -32,9 +32,11 @@ CUDNN_RELEASES = {11: (8, 9, 7), 12: (9, 1, 0), 13: (9, 13, 0)}
 # The name, the version and the requirements of each package whose content does not matter.
 EMPTY_PACKAGES = (
     ("fastembed", "0.7", ["onnxruntime>=1.17"]),
+    ("fastembed-gpu", "0.7", ["onnxruntime-gpu>=1.17"]),
     ("needs-numpy2", "1.0", ["numpy>=2"]),
     ("needs-protobuf3", "1.0", ["protobuf<4"]),
     ("onnx", "1.17.0", []),
+    ("paddlepaddle-gpu", "2.6", ["nvidia-cudnn-cu11==8.9.7"]),
     ("protobuf", "3.20.3", []),
     ("protobuf", "6.33.0", []),
 )
@@ -194,7 +196,15 @@ def _write_ort(folder, version, cuda):
         "onnxruntime/capi/build_and_package_info.py": build_info,
     }
     protobuf = "protobuf>=4.25.8" if cuda == 13 else "protobuf"
-    write_wheel(folder, "onnxruntime-gpu", version, files, ["numpy", protobuf])
+    requires, extras = ["numpy", protobuf], ("cuda", "cudnn") if version >= "1.21" else ()
+    if extras:  # With the real ones, cuBLAS comes through cuDNN.
+        suffix = "" if cuda == 13 else f"-cu{cuda}"
+        parts = ("cuda-nvrtc", "cuda-runtime", "cufft", "curand")
+        requires += [f"nvidia-{part}{suffix}; extra == 'cuda'" for part in parts]
+        requires += [
+            f"nvidia-{each}; extra == 'cudnn'" for each in (f"cudnn-cu{cuda}", f"cublas{suffix}")
+        ]
+    write_wheel(folder, "onnxruntime-gpu", version, files, requires, extras)
 
 
 def _write_nvidia_wheels(folder, cuda):
@@ -202,8 +212,8 @@ def _write_nvidia_wheels(folder, cuda):
     with tempfile.TemporaryDirectory() as scratch:
         components = Path(scratch)
         native.cuda(lambda component: components / component, cuda)
-        if cuda == 12:
-            native.library(components / "nvjitlink", "libnvJitLink.so.12")
+        if cuda >= 12:
+            native.library(components / "nvjitlink", f"libnvJitLink.so.{cuda}")
         for component in components.iterdir():
             name = "nvidia-" + component.name.replace("_", "-")
             name, lib = (name, "cu13") if cuda == 13 else (f"{name}-cu{cuda}", component.name)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import sys
 from dataclasses import replace
-from typing import Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from packaging.requirements import Requirement
 
@@ -17,17 +17,19 @@ from ortboot._advice.wheels import wheels_for
 from ortboot._data import nvidia_packages
 from ortboot._data.releases import CPU_WHEEL, GPU_WHEEL, WHEELS
 from ortboot._fix.plan import Draft, Job, Refusal
-from ortboot._system.packages import intersect, overlap, torch_pins
+from ortboot._system.packages import intersect, overlap
 
 GPU_NAME = re.compile(r"gpu|cuda|cu\d\d")  # An extra or a feature for CUDA is named so.
-OUR_CUDA_EXTRA = re.compile(r"(ortboot[^\s\[]*\s*\[[^\]]*)\bcu1\d\b", re.IGNORECASE)
 OVERRULED = "{} rules out every stack for the target, so it is left to other platforms."
+NOT_COVERED = "This leaves out Python {}, where all resolves as it did."
+PYTHONS = range(8, 15)  # These are the minor versions that ortboot supports.
+LEFT = re.compile(r"; (?:\((.*)\) and \()?sys_platform != [^;]*$")
 OPPOSITES = {"==": "!=", ">=": "<", "<=": ">", "and": "or"}
 WINDOWS_MACHINES = {"x86_64": "AMD64", "aarch64": "ARM64"}
 
 
 class Scope(NamedTuple):
-    """The platform and the minor versions of Python that a fix is for. 0 is no limit."""
+    """The platform and the minor versions of Python that a fix is for. 0 and "" are no limit."""
 
     sys_platform: str
     machine: str
@@ -36,10 +38,21 @@ class Scope(NamedTuple):
 
     @property
     def here(self) -> str:
+        if not self.sys_platform:
+            return ""
         marker = f"sys_platform == '{self.sys_platform}' and platform_machine == '{self.machine}'"
         for sign, minor in ((">=", self.oldest_python), ("<=", self.newest_python)):
             marker += f" and python_version {sign} '3.{minor}'" if minor else ""
         return marker
+
+    def limit(self, requirement: str) -> str:
+        return f"{requirement}; {self.here}" if self.here else requirement
+
+    def remarks(self, pythons: Iterable[int]) -> list[str]:
+        """Return a remark on those of some Pythons that are left out, if any are."""
+        covered = range(self.oldest_python, (self.newest_python or 99) + 1)
+        left = [f"3.{minor}" for minor in sorted({*pythons} - {*covered})]
+        return [NOT_COVERED.format(", ".join(left))] if left else []
 
     def is_named_in(self, marker: object) -> bool:
         """Return whether a marker is for this very platform, however a tool has rewritten it."""
@@ -54,16 +67,20 @@ def outside(here: str, marker: object = None) -> str:
     return f"({text}) and ({elsewhere})" if text else elsewhere
 
 
-def scope_of(job: Job, declared: Sequence[Requirement] = ()) -> Scope:
-    """Return the platform of a job. Other Pythons that have their own lines are left out."""
-    scope = Scope(job.target.system, job.target.processor)
-    if job.target.system == "windows":
-        scope = Scope("win32", WINDOWS_MACHINES[job.target.processor])
-    for each in declared:
-        is_apart = each.name in WHEELS and not applies(each) and not _was_left(each, scope)
-        if is_apart and any(applies(each, python=minor) for minor in range(8, 20)):
-            return Scope(*scope[:2], job.target.python[1], job.target.python[1])
-    return scope
+def scope_of(job: Job, apart: Sequence[int] = ()) -> Scope:
+    """Return the platform of a job, with the Pythons around its own up to any that are apart."""
+    system, machine, own = job.target.system, job.target.processor, job.target.python[1]
+    if system == "windows":
+        system, machine = "win32", WINDOWS_MACHINES[machine]
+    oldest = max((minor + 1 for minor in apart if minor < own), default=0)
+    newest = min((minor - 1 for minor in apart if minor > own), default=0)
+    return Scope(system, machine, oldest, newest)
+
+
+def pythons_with_other_lines(declared: Sequence[Requirement], pythons: Iterable[int]) -> list[int]:
+    """Return those Pythons for which other lines ask for ONNX Runtime than do for this one."""
+    lines = [each for each in declared if each.name in WHEELS]
+    return [minor for minor in pythons if any(applies(e, minor) != applies(e) for e in lines)]
 
 
 def applies(requirement: Requirement, python: int = sys.version_info.minor) -> bool:
@@ -85,7 +102,7 @@ def fitted(
     # A line that an earlier fix has left to other platforms still holds the project's pin.
     # That is not so if the installed GPU wheel has moved past it.
     have = job.installation.version_of(GPU_WHEEL).partition("+")[0]
-    left = [each for each in declared if _was_left(each, scope_of(job))]
+    left = [each for each in declared if was_left(each, scope_of(job))]
     left = [each for each in left if not have or overlap(str(each.specifier), f">={have}")]
     declared = list(filter(applies, declared))
     pins = [str(each.specifier) for each in declared + left if each.name == CPU_WHEEL]
@@ -128,33 +145,42 @@ def left_to_others(text: str, requirement: Requirement, scope: Scope) -> str:
     return f"{declared.rstrip()}{separator} {outside(scope.here, marker)}"
 
 
-def with_our_extra(text: str, draft: Draft) -> str:
-    """Return a line in which an extra such as ortboot[cu13] follows the draft to another CUDA."""
-    return OUR_CUDA_EXTRA.sub(rf"\1cu{draft.stack.cuda}", text) if draft.stack.releases else text
+def taken_back(text: str) -> str:
+    """Return the text of a requirement as it was before `left_to_others`."""
+    return LEFT.sub(lambda match: f"; {match[1]}" if match[1] else "", text).rstrip()
 
 
-def lines_of(draft: Draft, job: Job, scope: Scope) -> list[str]:
-    """Return the lines that declare a draft. What torch pins comes with torch."""
-    pins, needed = torch_pins(job.installation.packages), draft.wheels.needed
-    marker = f"; {scope.here}" if draft.stack.cuda else ""
-    return [f"{name}{needed[name]}{marker}" for name in needed if name not in pins]
+def requirements_of(draft: Draft, job: Job) -> list[str]:
+    """Return what declares a draft. A wheel that a package pins may move with that package."""
+    pins = {name: pin.versions for name, pin in job.installation.pins.items()}
+    needed = draft.wheels.needed
+    return [name if pins.get(name) == needed[name] else name + needed[name] for name in needed]
 
 
-def is_replaced(ours: Requirement, draft: Draft, scope: Scope) -> bool:
+def shortened(requirements: Sequence[str], draft: Draft) -> Sequence[str]:
+    """Return requirements in which the GPU wheel's own extras bring the usual libraries."""
+    wheels = [nvidia_packages.wheel(family, draft.stack.cuda) for family in nvidia_packages.STACK]
+    usual = {text for wheel in wheels if wheel for text in (wheel.name, str(wheel))}
+    rest = [each for each in requirements if each not in usual]
+    if len(requirements) - len(rest) < 3:
+        return requirements
+    return [each.replace(GPU_WHEEL, f"{GPU_WHEEL}[cuda,cudnn]") for each in rest]
+
+
+def is_replaced(ours: Requirement, draft: Draft) -> bool:
     """Return whether a line of an earlier fix gives way to the lines of a draft."""
     is_outdated = bool(draft.stack.releases) and not ours.name.startswith("tensorrt")
-    is_outdated = is_outdated or ours.name in draft.wheels.needed or rules_out(ours, draft)
-    return is_outdated and scope.is_named_in(ours.marker)
+    return is_outdated or ours.name in draft.wheels.needed or rules_out(ours, draft)
 
 
 def by_hand(draft: Draft, job: Job, where: str) -> Refusal:
-    """Return the refusal to edit a layout that ortboot does not understand."""
-    lines = [f"  {line}" for line in lines_of(draft, job, scope_of(job))]
+    """Return the refusal to edit a project, with the lines that its authors can add."""
+    lines = [f"  {scope_of(job).limit(each)}" for each in requirements_of(draft, job)]
     last = f"Then keep {CPU_WHEEL} out of the same install, as the two wheels share a folder."
     return Refusal("\n".join([f"{where}, declare these:", *lines, last]))
 
 
-def _was_left(requirement: Requirement, scope: Scope) -> bool:
+def was_left(requirement: Requirement, scope: Scope) -> bool:
     """Return whether an earlier fix has left a line to the other platforms."""
     return outside(scope.here) in str(requirement.marker).replace('"', "'")
 

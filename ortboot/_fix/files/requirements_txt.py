@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import os
 import re
-from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence, Tuple
 
 from packaging.requirements import Requirement
 
 from ortboot._advice.installation import Installation
 from ortboot._data.releases import GPU_WHEEL, RIVALS
 from ortboot._fix.files import declarations, text
-from ortboot._fix.files.declarations import Scope, applies, rules_out
+from ortboot._fix.files.declarations import PYTHONS, Scope, applies, rules_out, scope_of
 from ortboot._fix.files.text import TextFile
 from ortboot._fix.plan import MARK, Draft, Job
 from ortboot._system.packages import dependents_of, parse_requirement
@@ -30,6 +30,7 @@ LOGICAL_LINE = re.compile(r"(?:.*\\\n)*.*\n?")
 # A line has an indent, what it says, and then any options of that requirement and any comment.
 PARTS = re.compile(r"(\s*)(-.*?(?=\s#|\s\Z|\Z)|.*?)((?:(?<!\S)#|\s+#|\s+--).*|\s*)", re.DOTALL)
 OPTION = re.compile(r"(-[a-z]|--[a-z-]+)[\s=]*(.*)")
+OUR_CUDA_EXTRA = re.compile(r"(ortboot[^\s\[]*\s*\[[^\]]*)\bcu1\d\b", re.IGNORECASE)
 FIND_LINKS = ("-f", "--find-links")
 INCLUDES = ("-r", "--requirement", "-c", "--constraint")
 SOURCES = ("-i", "--index-url", "--extra-index-url", "--no-index", "--trusted-host", *FIND_LINKS)
@@ -64,12 +65,18 @@ class RequirementFile(NamedTuple):
         lines = []
         for line, indent, words, rest in _lines(self.file.text):
             each = parse_requirement(words)
-            if each and MARK in rest and declarations.is_replaced(each, draft, scope):
+            is_ours = each and MARK in rest and scope.is_named_in(each.marker)
+            if each and is_ours and declarations.is_replaced(each, draft):
                 continue
             if each and applies(each) and (each.name in leaving or rules_out(each, draft)):
                 line = indent + declarations.left_to_others(words, each, scope) + rest
-            lines.append(declarations.with_our_extra(line, draft) if words else line)
+            if words and draft.stack.releases:  # An extra such as ortboot[cu13] follows the draft.
+                line = OUR_CUDA_EXTRA.sub(rf"\1cu{draft.stack.cuda}", line)
+            lines.append(line)
         return [line.rstrip("\n") + "\n" for line in lines]
+
+
+Line = Tuple[RequirementFile, Requirement]
 
 
 def read_all(job: Job) -> list[RequirementFile]:
@@ -97,42 +104,57 @@ def with_edits(
     draft: Draft, job: Job, files: Sequence[RequirementFile], has_dependents: bool
 ) -> tuple[Draft, list[Requirement]]:
     """Add the edits of these files to a draft. Also return the lines that go on holding here."""
-    packages, is_named = job.installation.packages, bool(job.options.requirement_files)
+    is_named = bool(job.options.requirement_files)
     lines = [(file, each) for file in files for each in filter(applies, file.requirements())]
-    is_synced = _is_synced({each.name for _, each in lines}, job.installation)
+    declared = [each for _, each in lines]
+    is_synced = _is_synced({each.name for each in declared}, job.installation)
     draft = draft.with_remarks(_on_lines_out_of_reach(draft, job, lines, is_synced))
-
-    # If the GPU wheel were listed beside whatever brings the CPU wheel, pip would install both.
-    asking = [(file, each) for file, each in lines if each.name in RIVALS and file.file.content]
-    is_included = any(not file.may_be_edited for file, _ in asking)
-    # A file whose wheel is absent, or only a stand-in, is for another machine, unless a fix has
-    # put its lines there.
-    is_absent = any(not job.installation.version_of(each.name) for _, each in asking)
-    marked = [file for file in files if MARK in file.file.text]
-    is_unused = GPU_WHEEL in packages and is_absent and not marked
-    keeps_cpu = (has_dependents and not is_synced) or is_included or (is_unused and not is_named)
+    # pip would install the GPU wheel beside whatever else brings the CPU wheel.
+    keeps_cpu = (has_dependents and not is_synced) or _must_keep_cpu_line(job, files, lines)
     leaving = () if keeps_cpu else RIVALS
+    moving = [each for file, each in lines if file.may_be_edited and each.name in leaving]
+    staying = [each for each in declared if each not in moving]
+    if not (draft.requirements or is_named or moving or any(rules_out(e, draft) for e in declared)):
+        return draft, staying
 
     # ortboot's lines go into the first file that has to do with ONNX Runtime.
-    names = {GPU_WHEEL, *leaving, *dependents_of(GPU_WHEEL, packages, [each for _, each in lines])}
-    listing = [file for file, each in lines if each.name in names]
-    listing += files if is_named and leaving else marked
-    listing = [file for file in listing if file.may_be_edited][:1]
-    moving = [each for file, each in lines if file.may_be_edited and each.name in leaving]
+    names = {GPU_WHEEL, *leaving, *dependents_of(GPU_WHEEL, job.installation.packages, declared)}
+    homes = [file for file, each in lines if each.name in names]
+    homes += [file for file in files if (is_named and leaving) or MARK in file.file.text]
+    home = next((file for file in homes if file.may_be_edited), None)
+    scope = _scope(job, files)
+    required = declarations.requirements_of(draft, job)
+    ours = [f"{scope.limit(each)}  {draft.comment}\n" for each in required]
+    for file in (each for each in files if each.may_be_edited):
+        revised = file.revised(draft, scope, leaving) + (ours if file is home else [])
+        draft = draft.with_writes(file.file.edited("".join(revised)))
+    remarks = scope.remarks(PYTHONS) if home else []
+    if files and (keeps_cpu or has_dependents or not home):
+        remarks.append(NEEDS_IT_TOO.format(files[0].file.path))
+    return draft.with_remarks(remarks), staying
 
-    if draft.requirements or is_named or moving or any(rules_out(each, draft) for _, each in lines):
-        scope = declarations.scope_of(job, [e for file in files for e in file.requirements()])
-        ours = [f"{each}  {draft.comment}\n" for each in declarations.lines_of(draft, job, scope)]
-        for file in (each for each in files if each.may_be_edited):
-            revised = file.revised(draft, scope, leaving) + (ours if file in listing else [])
-            draft = draft.with_writes(file.file.edited("".join(revised)))
-        if files and (keeps_cpu or has_dependents or not listing):
-            draft = draft.with_remarks([NEEDS_IT_TOO.format(files[0].file.path)])
-    return draft, [each for _, each in lines if each not in moving]
+
+def _must_keep_cpu_line(job: Job, files: Sequence[RequirementFile], lines: Sequence[Line]) -> bool:
+    """Return whether the line for `onnxruntime` has to stay as it is."""
+    asking = [(file, each) for file, each in lines if each.name in RIVALS and file.file.content]
+    if any(not file.may_be_edited for file, _ in asking):
+        return True
+    if job.options.requirement_files or any(MARK in file.file.text for file in files):
+        return False
+    # If the GPU wheel is here in place of the file's wheel, then the file is for another machine.
+    is_absent = any(not job.installation.version_of(each.name) for _, each in asking)
+    return is_absent and GPU_WHEEL in job.installation.packages
+
+
+def _scope(job: Job, files: Sequence[RequirementFile]) -> Scope:
+    """Return this platform, with the Pythons that have the same lines for ONNX Runtime."""
+    declared = [each for file in files for each in file.requirements()]
+    own = [each for each in declared if not declarations.was_left(each, scope_of(job))]
+    return scope_of(job, declarations.pythons_with_other_lines(own, PYTHONS))
 
 
 def _on_lines_out_of_reach(
-    draft: Draft, job: Job, lines: Sequence[tuple[RequirementFile, Requirement]], is_synced: bool
+    draft: Draft, job: Job, lines: Sequence[Line], is_synced: bool
 ) -> Iterator[str]:
     """Refuse a line that would undo a draft and cannot be edited, or only remark on a stray one."""
     for file, each in lines:

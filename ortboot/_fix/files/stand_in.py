@@ -11,12 +11,16 @@ import io
 import os
 import stat
 import zipfile
+import zlib
 from typing import Sequence
 
 from ortboot._data.releases import STAND_IN_MARK
-from ortboot._fix.plan import Write
+from ortboot._fix.files.declarations import outside
+from ortboot._fix.plan import MARK, Write
 from ortboot._system.packages import allows, named_in
 
+FOLDER = "ortboot-wheels"  # A project keeps them here.
+COMMENT = f"{MARK} an empty wheel, as the real one would overwrite the GPU build"
 WHEEL = "Wheel-Version: 1.0\nGenerator: ortboot\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 READABLE_BY_ALL = (stat.S_IFREG | 0o644) << 16  # A zip keeps the mode in the upper half.
 # No release will have one of these. So an upgrade finds nothing newer than the stand-in, and a
@@ -28,15 +32,16 @@ def version_for(specifiers: Sequence[str]) -> str:
     """Return a version that satisfies everyone who asks for the real wheel, if any does."""
     candidates = (*UNREAL_VERSIONS, *named_in(*specifiers))
     fitting = (each for each in candidates if allows(",".join(specifiers), each))
-    return next(fitting, candidates[0]).partition("+")[0] + STAND_IN_MARK
+    return next(fitting, candidates[0]).partition("+")[0]
 
 
-def write(folder: str, name: str, version: str, requires: str = "") -> Write:
+def write(folder: str, name: str, version: str, requires: Sequence[str]) -> Write:
     """Return the step that writes a stand-in, which is the same byte for byte every time."""
-    stem = f"{name.replace('-', '_')}-{version}"
-    purpose = f"an empty wheel that keeps the real {name} from being installed again"
-    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nSummary: {purpose}\n"
-    metadata += f"Requires-Dist: {requires}\n" if requires else ""
+    stem = f"{name.replace('-', '_')}-{version}{STAND_IN_MARK}"
+    purpose = f"an empty wheel that replaces {name}, and requires {' '.join(requires)}"
+    rows = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}{STAND_IN_MARK}"]
+    rows += [f"Summary: {purpose}", *(f"Requires-Dist: {each}" for each in requires)]
+    metadata = "".join(f"{row}\n" for row in rows)
     files = {f"{stem}.dist-info/METADATA": metadata, f"{stem}.dist-info/WHEEL": WHEEL}
     rows = [f"{path},sha256={_digest(text)},{len(text)}\n" for path, text in files.items()]
     record = f"{stem}.dist-info/RECORD"
@@ -48,8 +53,25 @@ def write(folder: str, name: str, version: str, requires: str = "") -> Write:
             entry = zipfile.ZipInfo(path)
             entry.create_system, entry.external_attr = 3, READABLE_BY_ALL  # 3 stands for Unix.
             archive.writestr(entry, text)
-    path = os.path.join(folder, f"{stem}-py3-none-any.whl")
+    # Installers remember a file by its name, so other requirements get another build tag.
+    tag = zlib.crc32(metadata.encode()) % 10**6
+    path = os.path.join(folder, f"{stem}-{tag}-py3-none-any.whl")
     return Write(path, content.getvalue(), purpose=purpose)
+
+
+def entries_for_poetry(entries: Sequence[dict[str, str]]) -> list[dict[str, str]]:
+    """Return those of Poetry's entries that are stand-ins, and then one for the real wheel.
+
+    Poetry takes a file that it has seen for any platform, unless the version rules that out.
+    """
+    ours, marker = [each for each in entries if "path" in each], ""
+    for each in ours:
+        marker = outside(each["markers"], marker)
+    versions = {os.path.basename(each["path"]).split("-")[1] for each in ours}
+    return [
+        *ours,
+        {"version": ",".join(f"!={each}" for each in sorted(versions)), "markers": marker},
+    ]
 
 
 def _digest(text: str) -> str:

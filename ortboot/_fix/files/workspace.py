@@ -1,221 +1,207 @@
-"""The shape of a uv or Poetry project, and the place that it has for the GPU build."""
+"""The sections of a uv or Poetry project, and the ways in which it can be installed."""
 
 from __future__ import annotations
 
+import functools
 import os
-from typing import Iterator, NamedTuple
+import platform
+from pathlib import Path
+from typing import Iterator
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from ortboot._advice import locks, projects
-from ortboot._data.releases import CPU_WHEEL, GPU_WHEEL, RIVALS, STAND_IN_MARK
-from ortboot._fix.files.declarations import GPU_NAME, applies
-from ortboot._fix.files.manifest import Declaration, Manifest
-from ortboot._fix.plan import Job, Refusal
+from ortboot._advice import projects
+from ortboot._fix.files import stand_in
+from ortboot._fix.files.declarations import PYTHONS, applies, scope_of
+from ortboot._fix.files.lock import Lock, Platform, Section, Way, holds
+from ortboot._fix.files.manifest import POETRY, UV, Declaration, Key, Manifest, specifier_of
+from ortboot._fix.plan import Job, Write
 from ortboot._system.host import absolute_path
-from ortboot._system.packages import allows, dependents_of
+from ortboot._system.packages import allows
 
-POETRY = ("tool", "poetry")
-IS_IN_MAIN = "{} has the GPU build in its main dependencies. Delete ortboot's lines there first."
-UNCLEAR = (
-    "{} does not show where the GPU build belongs. Say so with --extra NAME or --group NAME. "
-    "The name may be a new one, such as gpu."
-)
+STACK_GROUP = "ortboot-stack"  # This takes the lines that would else go into published ones.
+MACHINES = {
+    "linux": ("x86_64", "aarch64"),
+    "win32": ("AMD64", "ARM64"),
+    "darwin": ("arm64", "x86_64"),
+}
+_parse_lock = functools.lru_cache(maxsize=4)(Lock)
 
 
-class Section(NamedTuple):
-    """The main dependencies, an extra or a group."""
-
-    manifest: Manifest
-    kind: str  # This is "main", "extra" or "group".
-    name: str
-    key: tuple[str, ...]
-
-    def declarations(self) -> list[Declaration]:
-        found = self.manifest.declarations(*self.key)
-        if self.key != (*POETRY, "dependencies"):
-            return found
-        # Poetry keeps the main dependencies and those of every extra in this one table.
-        listed = set(map(canonicalize_name, self.manifest.array(*POETRY, "extras", self.name)))
-        if self.kind == "extra":
-            return [each for each in found if each.requirement.name in listed]
-        return [each for each in found if not each.is_optional]
-
-    def requirements(self) -> list[Requirement]:
-        """Return what it declares for this platform."""
-        return [each.requirement for each in self.declarations() if applies(each.requirement)]
-
-    def names(self) -> set[str]:
-        return {each.name for each in self.requirements()}
-
-    def includes(self, other: Section) -> bool:
-        if other.kind == "group":
-            return {"include-group": other.name} in self.manifest.array(*self.key)
-        own = canonicalize_name(str(self.manifest.get("project", "name")))
-        return any(each.name == own and other.name in each.extras for each in self.requirements())
-
-    def has_our_stack(self) -> bool:
-        return any(
-            each.is_ours and each.requirement.name == GPU_WHEEL for each in self.declarations()
-        )
-
-    def is_for_cuda(self) -> bool:
-        return self.kind != "main" and bool(GPU_NAME.search(self.name) or GPU_WHEEL in self.names())
-
-    def is_for_other_hardware(self) -> bool:
-        has_rival = bool(self.names() & set(RIVALS) - {CPU_WHEEL})
-        return self.kind != "main" and ("cpu" in self.name or has_rival)
+def read_lock(path: str) -> Lock:
+    return _parse_lock(os.path.basename(path), Path(path).read_text("utf-8", "replace"))
 
 
 class Workspace:
-    """A project's manifests and its lock.
+    """A project's manifests, which can be edited in memory, and its lock.
 
     Attributes:
-        chosen: The section that the stack goes into.
-        doubt: Why no line may be added there after all, if that is so.
-        beside: The sections that may be installed with it, unlike an extra named cpu.
-        in_use: The chosen section, and those beside it that this environment came from.
+        manifests: The manifest of each member, by its folder.
+        here: The platform that this runs on.
     """
 
     def __init__(self, job: Job) -> None:
         project = job.installation.project
         assert project, "Only a project has a workspace."
-        self._packages, self.tool = job.installation.packages, project.tool
-        self.locked = locks.entries(project.lock)
-        self.members = {entry.name: entry.member for entry in self.locked if entry.member}
-        self.root = Manifest(project.manifest)
-        folders = [folder for folder in self.members.values() if folder != "."]
-        paths = [os.path.join(project.folder, folder, "pyproject.toml") for folder in folders]
-        self.manifests = [self.root, *(Manifest(os.path.normpath(path)) for path in paths)]
-        self.sections = [each for one in self.manifests for each in self._sections_of(one)]
-        if not self.sections:
-            raise Refusal(f"{project.manifest} has no [project] table and no dependencies.")
-        choices = self._choices(job.options.extra, job.options.group, bool(job.stacks[0].cuda))
-        self.chosen = choices[0]
-        self.doubt = UNCLEAR.format(project.manifest) if len(choices) > 1 else ""
-        main = self._section(self.chosen.manifest, "main", "")
-        if self.chosen != main and main.has_our_stack():
-            self.doubt = IS_IN_MAIN.format(self.chosen.manifest.path)
-        others = [each for each in self.sections if each != self.chosen]
-        apart = list(filter(self._is_alternative, others))
-        self.beside = [each for each in others if each not in apart]
-        self.in_use = [self.chosen, *filter(self._is_installed, self.beside)]
-        # These bind a package without asking for it.
-        kinds = ("constraint-dependencies", "override-dependencies") if self.tool == "uv" else ()
-        self._limits = [Section(self.root, "main", "", ("tool", "uv", kind)) for kind in kinds]
-        binding = (self.chosen, *self.beside, *self._limits)
-        self._declared = [each for section in binding for each in section.requirements()]
-        only_apart = {name for section in apart for name in section.names()}
-        self._ignored = {*self.members, *(only_apart - {each.name for each in self._declared})}
+        self.tool, self.lock_path, self.lock = project.tool, project.lock, read_lock(project.lock)
+        self.manifests = {
+            member: Manifest(os.path.normpath(Path(project.folder, member, "pyproject.toml")))
+            for member in self.lock.members
+        }
+        self.root = self.manifests["."]
+        self.here = Platform(*scope_of(job)[:2], platform.python_version())
+        self._installed = job.installation.packages
 
-    def declarations(self) -> list[Declaration]:
-        """Return all that binds this environment."""
-        return [each for section in self.in_use + self._limits for each in section.declarations()]
+    def sections(self, member: str = "") -> Iterator[Section]:
+        """Yield the sections of one member, or of all."""
+        for folder in [member] if member else self.manifests:
+            table = self.manifests[folder].table
+            extras = [*table("project", "optional-dependencies")]
+            groups = [*table("dependency-groups")]
+            groups += ["dev"] if table("tool", self.tool).get("dev-dependencies") else []
+            if self.tool == "poetry":  # Its group "ortboot" only has constraints.
+                extras += table(*POETRY, "extras")
+                groups += [name for name in table(*POETRY, "group") if name != "ortboot"]
+            yield Section(folder)
+            for kind, names in (("extra", extras), ("group", groups)):
+                for name in dict.fromkeys(map(canonicalize_name, names)):
+                    yield Section(folder, kind, name)
 
-    def locked_versions(self, name: str, specifier: str = "") -> list[str]:
-        versions = [entry.version for entry in self.locked if entry.name == name]
-        return [version for version in versions if allows(specifier, version)]
+    def keys(self, section: Section) -> list[Key]:
+        """Return where a section may be written: first by the standard, then as its tool allows."""
+        key_of, name = self.manifests[section.member].as_spelt, section.name
+        standard, poetrys = {
+            "main": (("project", "dependencies"), POETRY),
+            "extra": (key_of("project", "optional-dependencies", name), POETRY),
+            "group": (key_of("dependency-groups", name), key_of(*POETRY, "group", name)),
+        }[section.kind]
+        keys = [standard, (*poetrys, "dependencies")] if self.tool == "poetry" else [standard]
+        is_dev = section[1:] == ("group", "dev")
+        return [*keys, ("tool", self.tool, "dev-dependencies")] if is_dev else keys
 
-    def requires(self, section: Section, name: str) -> bool:
-        """Return whether a section names a wheel, or a package that leads to it."""
-        users = {*dependents_of(name, self._packages, section.requirements())} - {*self.members}
-        between = [each for each in self.locked if not each.member]
-        absent = [each for each in between if each.name not in {*self._packages, *RIVALS}]
-        users |= {each.name for each in absent if name in each.requires}
-        while True:
-            more = {each.name for each in between if each.requires & users} - users - {*RIVALS}
-            if not more:
-                return bool(section.names() & {name, *users})
-            users |= more
+    def key_to_write(self, section: Section) -> Key:
+        """Return where a section is written, or else where its tool would put it."""
+        manifest, keys = self.manifests[section.member], self.keys(section)
+        written = (key for key in keys if manifest.get(*key) is not None)
+        return next(written, keys[1 if self.tool == "poetry" else 0])
 
-    def with_those_including(self, section: Section) -> list[Section]:
-        """Return a section, and every other that includes it, as `all = ["app[gpu]"]` does."""
-        found = [section]
-        optional = [s for s in self.sections if s.manifest is section.manifest and s.kind != "main"]
-        for inner in found:  # The list grows meanwhile.
-            found += [outer for outer in optional if outer not in found and outer.includes(inner)]
-        return found
+    def declarations(self, section: Section) -> list[Declaration]:
+        manifest = self.manifests[section.member]
+        found = [each for key in self.keys(section) for each in manifest.declarations(*key)]
+        if section.kind != "extra":
+            return [each for each in found if not each.is_optional]
+        # Poetry keeps the main dependencies and those of every extra in one table.
+        listed = manifest.array(*manifest.as_spelt(*POETRY, "extras", section.name))
+        names = set(map(canonicalize_name, listed))
+        return [e for e in found if isinstance(e.holder, list) or e.requirement.name in names]
 
-    def required_by_packages(self, name: str) -> dict[str, Requirement]:
-        """Return each installed package that would bring a wheel along, with its requirement."""
-        users = dependents_of(name, self._packages, self._declared)
-        return {user: each for user, each in users.items() if user not in self._ignored}
+    def names(self, section: Section) -> set[str]:
+        """Return the packages that a section names for this platform."""
+        return {e.requirement.name for e in self.declarations(section) if applies(e.requirement)}
 
-    def required_of_stand_in(self, name: str) -> list[str]:
-        """Return the specifiers for a stand-in, or none if only the chosen section needs one."""
-        required = [str(each.specifier) for each in self.required_by_packages(name).values()]
-        # The lock does not say what a package that is not installed accepts, beyond its choice.
-        known = {*self._packages, *self._ignored}
-        if any(name in entry.requires for entry in self.locked if entry.name not in known):
-            locked = sorted(self.locked_versions(name), key=lambda each: STAND_IN_MARK in each)
-            required += [f"=={version}" for version in locked[-1:]]
-        if required or any(name in section.names() for section in self.beside):
-            required += [str(each.specifier) for each in self._declared if each.name == name]
-        return required
-
-    def _choices(self, extra: str, group: str, has_cuda: bool) -> list[Section]:
-        """Return the section that a flag names, or else those that have ONNX Runtime now."""
-        around = [m for m in self.manifests if projects.is_inside(absolute_path("."), m.folder)]
-        manifest = max(around, key=lambda each: len(each.path), default=self.root)
-        if extra or group:
-            wanted = (manifest, "extra" if extra else "group", canonicalize_name(extra or group))
-            found = (s for s in self.sections if (*s[:2], canonicalize_name(s.name)) == wanted)
-            return [next(found, self._section(*wanted))]
-
-        ordered = sorted(self.sections, key=lambda s: (s.kind != "main", s.manifest != manifest))
-        installed = list(filter(self._is_installed, ordered))
-        with_cpu = [each for each in installed + ordered if self.requires(each, CPU_WHEEL)]
-        if not has_cuda:
-            return (with_cpu or ordered)[:1]
-        for_cuda = [each for each in ordered if not each.is_for_other_hardware()]
-        with_gpu = [each for each in for_cuda if self.requires(each, GPU_WHEEL)]
-        with_gpu = [each for each in with_gpu if each in installed] or with_gpu
-        surest = [each for each in with_gpu if each.kind == "main" or each.has_our_stack()]
-        choices = surest[:1] or with_gpu or list(filter(Section.is_for_cuda, installed))
-        if not choices and (for_cuda != ordered or not installed):
-            raise Refusal(UNCLEAR.format(manifest.path))
-        return choices or ([each for each in with_cpu if each in installed] or installed)[:1]
-
-    def _is_installed(self, section: Section) -> bool:
-        """Return whether the environment seems to have been installed with a section."""
-        wanted = [each for each in section.requirements() if each.name not in self.members]
-        found = [(each, self._packages.get(each.name)) for each in wanted]
-        fit = [have for each, have in found if have and allows(str(each.specifier), have.version)]
-        is_whole = len(fit) == len(wanted) and not all(have.is_stand_in for have in fit)
-        return section.kind == "main" or is_whole
-
-    def _is_alternative(self, section: Section) -> bool:
-        """Return whether a section is never installed along with the chosen one."""
-        pair = [{each.kind: each.name} for each in (section, self.chosen)]
-        conflicts = section.manifest.array("tool", "uv", "conflicts")
-        is_conflicting = any(pair[0] in each and pair[1] in each for each in conflicts)
-        return is_conflicting or section.is_for_cuda() or section.is_for_other_hardware()
-
-    def _sections_of(self, manifest: Manifest) -> Iterator[Section]:
-        if manifest.table("project") or self.tool == "poetry":
-            yield self._section(manifest, "main", "")
-        extras = {**manifest.table("project", "optional-dependencies")}
-        groups = {**manifest.table("dependency-groups")}
+    def is_published(self, section: Section) -> bool:
+        """Return whether a section goes into the metadata of a package that the project builds."""
+        manifest = self.manifests[section.member]
         if self.tool == "poetry":
-            extras.update(manifest.table(*POETRY, "extras"))
-            groups.update(manifest.table(*POETRY, "group"))
-            groups.pop("ortboot", None)  # This one holds the stand-ins.
-        yield from (self._section(manifest, "extra", name) for name in extras)
-        yield from (self._section(manifest, "group", name) for name in groups)
-        if manifest.get("tool", self.tool, "dev-dependencies"):
-            yield Section(manifest, "group", "dev", ("tool", self.tool, "dev-dependencies"))
+            builds = manifest.get(*POETRY, "package-mode") is not False
+        else:
+            builds = manifest.builds_a_package() or bool(manifest.get(*UV, "package"))
+        return builds and section.kind != "group"
 
-    def _section(self, manifest: Manifest, kind: str, name: str) -> Section:
-        """Return a section, which need not exist yet. Poetry has its own tables for each kind."""
-        key = {
-            "main": ("project", "dependencies"),
-            "extra": ("project", "optional-dependencies", name),
-            "group": ("dependency-groups", name),
-        }[kind]
-        if self.tool == "poetry" and manifest.get(*key) is None:
-            if kind == "group":
-                key = (*POETRY, "group", name, "dependencies")
-            elif manifest.get("project", "dependencies") is None:
-                key = (*POETRY, "dependencies")
-        return Section(manifest, kind, name, key)
+    def unpublished_main(self, member: str) -> Section:
+        """Return a section that a member installs by default, and does not publish."""
+        has_main = self.tool == "poetry" or self.lock.members[member]
+        if has_main and not self.is_published(Section(member)):
+            return Section(member)
+        return Section(member, "group", STACK_GROUP)
+
+    def is_installed(self, section: Section) -> bool:
+        """Return whether the environment has all that a section names, and that it includes."""
+        folders = {name: folder for folder, name in self.lock.members.items()}
+        sections = [section]
+        for one in sections:  # The list grows meanwhile.
+            entries = self.manifests[one.member].entries(*self.keys(one)[0])
+            more = [(one.member, "group", each.get("include-group", "")) for each in entries]
+            for each in filter(applies, (line.requirement for line in self.declarations(one))):
+                have = self._installed.get(each.name)
+                if each.name in folders:
+                    more += [(folders[each.name], "extra", extra) for extra in each.extras]
+                elif not (have and allows(str(each.specifier), have.version)):
+                    return section.kind == "main"
+            sections += {Section(*each[:2], canonicalize_name(each[2])) for each in more} - {
+                *sections
+            }
+        return True
+
+    def brings(self, section: Section, *names: str) -> bool:
+        """Return whether a section leads to one of some wheels, together with the main one."""
+        way = frozenset({Section(section.member), section})
+        return any(name in self.lock.packages(way, self.here) for name in names)
+
+    def nearest_member(self) -> str:
+        """Return the member that the working directory is in."""
+        cwd = absolute_path(".")
+        around = [k for k, each in self.manifests.items() if projects.is_inside(cwd, each.folder)]
+        return max(around, key=lambda member: len(self.manifests[member].path), default=".")
+
+    def default_way(self, member: str) -> Way:
+        """Return the sections that are installed when no flag names any."""
+        manifest = self.manifests[member]
+        groups = [each for each in self.sections(member) if each.kind == "group"]
+        defaults = manifest.table(*UV).get("default-groups", ["dev"])
+        if self.tool == "poetry":
+            tables = manifest.table(*POETRY, "group").items()
+            optional = {canonicalize_name(name) for name, each in tables if each.get("optional")}
+            groups = [each for each in groups if each.name not in optional]
+        elif defaults != "all":
+            groups = [each for each in groups if each.name in {*map(canonicalize_name, defaults)}]
+        return frozenset({Section(member), *groups})
+
+    def ways(self, target: Way) -> list[Way]:
+        """Return the ways of installing, starting with the one that is being fixed.
+
+        Each section is taken with the target, with and without the default groups, and with all
+        the others. A group can also be installed without the main dependencies.
+        """
+        ways, member_of_target = [target], min(target).member
+        for member in self.manifests:
+            sections, default = list(self.sections(member)), self.default_way(member)
+            for section in sections:
+                ways += [default | {section}, frozenset({Section(member), section})]
+                ways += [frozenset({section})] if section.kind == "group" else []
+                ways += [target | {section}] if member == member_of_target else []
+            ways.append(frozenset(sections))
+        ways.append(frozenset(s for member in self.manifests for s in self.default_way(member)))
+        return list(dict.fromkeys(ways))
+
+    def platforms(self) -> list[Platform]:
+        """Return the platforms that the project admits, starting with this one."""
+        # Poetry's `a || b` has no specifier, and so admits every Python here.
+        admitted = specifier_of(self.lock.pythons)
+        pythons = [f"3.{minor}.99" for minor in PYTHONS if minor != self.here.minor]
+        pythons = [self.here.python, *(each for each in pythons if allows(admitted, each))]
+        machines = [self.here[:2], *((s, m) for s in MACHINES for m in MACHINES[s])]
+        found = dict.fromkeys(Platform(s, m, python) for s, m in machines for python in pythons)
+        return [each for each in found if holds(self.lock.environments, each)]
+
+    def paths(self) -> list[str]:
+        return [self.lock_path, *(each.path for each in self.manifests.values())]
+
+    def unused_stand_ins(self) -> list[Write]:
+        """Return a step that removes each stand-in that no manifest names any longer."""
+        texts = "".join(each.text for each in self.manifests.values())
+        folders = [Path(each.folder, stand_in.FOLDER) for each in self.manifests.values()]
+        wheels = [path for folder in folders for path in sorted(folder.glob("*+ortboot-*.whl"))]
+        return [Write(str(w), None, w.read_bytes()) for w in wheels if w.name not in texts]
+
+    def writes(self) -> list[Write]:
+        return [write for manifest in self.manifests.values() for write in manifest.writes()]
+
+
+def in_words(way: Way) -> str:
+    """Return a name for a way of installing, such as "an install with the extra gpu"."""
+    members = sorted({each.member for each in way} - {"."})
+    parts = [f"the {kind} {name}" for _, kind, name in sorted(way) if kind != "main"]
+    start = f"an install of {', '.join(members)}" if members else "an install"
+    link = "with" if any(each.kind == "main" for each in way) else "of only"
+    return f"{start} {link} {' and '.join(parts) or 'no extra or group'}"

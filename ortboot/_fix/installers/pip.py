@@ -14,13 +14,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from ortboot._advice.installation import Installation
+from ortboot._advice.wheels import objections
 from ortboot._data.libraries import SIDE_FOLDER
 from ortboot._data.releases import CPU_WHEEL, GPU_WHEEL, RIVALS
 from ortboot._errors import Run, SetVariable
 from ortboot._fix import scratch, undo
 from ortboot._fix.files import declarations, requirements_txt, stand_in
 from ortboot._fix.files.requirements_txt import RequirementFile
-from ortboot._fix.plan import Draft, Job, Plan, Step, Write
+from ortboot._fix.plan import Draft, Job, Plan, Step, Unresolved, Write
 from ortboot._system.packages import allows, dependents_of
 
 PIP_WITH_REPORT = ">=22.2"
@@ -45,7 +46,12 @@ def resolve(draft: Draft, job: Job) -> Plan:
     installation, files = job.installation, requirements_txt.read_all(job)
     options = (each for file in files for each in file.options(requirements_txt.SOURCES))
     sources = "".join(f"{name} {value and shlex.quote(value)}\n" for name, value in options)
-    new = _dry_run(draft, job, sources, _constraints(draft, installation, files))
+    try:
+        new = _dry_run(draft, job, sources, _constraints(draft, installation, files))
+    except Unresolved as error:  # The installer knows of these only as nameless constraints.
+        found = objections(draft.stack, draft.wheels, installation)
+        named = [f"{user} requires {each}." for user, each in found if each.name in str(error)]
+        raise Unresolved("\n".join([str(error), *named])) from None
     new = {**{name: installation.version_of(name) for name in draft.wheels.reinstall}, **new}
     pins = [f"{name}=={version}" for name, version in new.items()]
     stand_ins = [write.path for write in draft.writes if write.purpose]
@@ -77,11 +83,6 @@ def resolve(draft: Draft, job: Job) -> Plan:
     return Plan(tuple(steps), job.changes(new, to_uninstall))
 
 
-def uv_would_install(output: str) -> dict[str, str]:
-    """Return the version of each package that one of uv's dry runs lists."""
-    return dict(re.findall(r"^ \+ ([\w.-]+)==(\S+)", output, re.MULTILINE))
-
-
 def _stand_ins(draft: Draft, installation: Installation, lines: list[Requirement]) -> list[Write]:
     """Return a stand-in for each rival that is asked for, and for a CPU wheel that goes."""
     folder, writes = os.path.join(installation.home, SIDE_FOLDER), []
@@ -96,7 +97,9 @@ def _stand_ins(draft: Draft, installation: Installation, lines: list[Requirement
         if have and is_ours and allows(",".join(specifiers), have.version):
             continue
         if wanted or (have and name == CPU_WHEEL):
-            writes.append(stand_in.write(folder, name, stand_in.version_for(specifiers), requires))
+            writes.append(
+                stand_in.write(folder, name, stand_in.version_for(specifiers), [requires])
+            )
     return writes
 
 
@@ -129,7 +132,8 @@ def _dry_run(draft: Draft, job: Job, sources: str, constraints: str) -> dict[str
         words = [*install, "--dry-run", "-c", str(limits), *draft.wheels.specifiers]
         if installation.installer.kind != "pip":
             upgrades = [f"--upgrade-package={name}" for name in needed if upgrade]
-            return uv_would_install(scratch.ask([*words, *upgrades]).stderr)
+            listing = scratch.ask([*words, *upgrades]).stderr
+            return dict(re.findall(r"^ \+ ([\w.-]+)==(\S+)", listing, re.MULTILINE))
 
         variables = []
         if not allows(PIP_WITH_REPORT, installation.version_of("pip")):

@@ -6,18 +6,18 @@ import itertools
 import json
 import os
 import re
-from typing import Iterator, Tuple
+from typing import Iterator
 
 from packaging.utils import canonicalize_name
 
 from ortboot._advice.wheels import CONDA_ORT, assumed_driver
 from ortboot._data.releases import GPU_WHEEL
 from ortboot._errors import Run
-from ortboot._fix import scratch
+from ortboot._fix import proof, scratch
 from ortboot._fix.files import declarations, text
-from ortboot._fix.files.manifest import Manifest, inline
+from ortboot._fix.files.manifest import Key, Manifest, inline
 from ortboot._fix.installers.conda import drafts as condas_drafts
-from ortboot._fix.plan import Draft, Job, Plan, Refusal
+from ortboot._fix.plan import Draft, Job, Plan, Refusal, Unproved
 from ortboot._fix.verdict import remember_targets
 from ortboot._system.host import list_folder, read_text
 from ortboot._system.packages import allows, intersect, overlap
@@ -25,7 +25,10 @@ from ortboot._system.packages import allows, intersect, overlap
 PLATFORM = "linux-64"  # conda-forge has the GPU build for no other.
 # From this release, a platform says which driver it has, and [system-requirements] is deprecated.
 PIXI_WITH_RICH_PLATFORMS = ">=0.71"
-Key = Tuple[str, ...]
+NEEDS_A_DRIVER = (
+    "A new install now needs a driver. On a machine without one, such as for CI, set "
+    "CONDA_OVERRIDE_CUDA={}."
+)
 
 
 def drafts(job: Job) -> Iterator[Draft]:
@@ -38,9 +41,8 @@ def drafts(job: Job) -> Iterator[Draft]:
         if draft.wheels.needed:
             feature = _feature(job, manifest, project.environment)
             remarks = _declare(draft, job, manifest, feature, keeps_pins)
-            draft = draft._replace(
-                remarks=remarks, arguments=_ask_for_a_driver(draft, job, manifest, feature)
-            )
+            draft = draft._replace(remarks=remarks)
+            _ask_for_a_driver(draft, job, manifest, feature)
         remember_targets(manifest, job.options.machines)
         if keeps_pins or draft.remarks:
             yield draft.with_writes(manifest.writes())
@@ -52,15 +54,15 @@ def resolve(draft: Draft, job: Job) -> Plan:
     assert project
     pixi, environment = installation.installer.command, f"--environment={project.environment}"
     lock = ["update", "--no-install", environment, CONDA_ORT] if job.options.upgrade else ["lock"]
-    manifest, old_lock = text.read(project.manifest), scratch.read(project.lock)
+    old_lock = scratch.read(project.lock)
     with scratch.copy_of(project.folder, [project.manifest, project.lock], draft.writes) as copy:
         path = os.path.join(copy, os.path.basename(project.manifest))
-        for words in filter(None, (draft.arguments, lock)):
-            scratch.ask([*pixi, *words, f"--manifest-path={path}"])
+        scratch.ask([*pixi, *lock, f"--manifest-path={path}"])
         listing = ["list", "--json", "--frozen", "--no-install", environment]
         locked = json.loads(scratch.ask([*pixi, *listing, f"--manifest-path={path}"]).stdout)
-        writes = manifest.edited(text.read(path).text)
-        writes += scratch.lock_from(copy, project.lock, old_lock)
+        lock_writes = scratch.lock_from(copy, project.lock, old_lock)
+    if draft.writes and lock_writes:
+        _prove(old_lock or b"", lock_writes[0].content or b"", job.options.upgrade)
 
     again, records = draft.wheels.reinstall, list_folder(f"{installation.prefix}/conda-meta")
     new = {name: job.installed(name) for name in again}
@@ -78,7 +80,35 @@ def resolve(draft: Draft, job: Job) -> Plan:
     steps = [Run((*pixi, "install", *where))] if new else []
     steps += [Run((*pixi, "reinstall", *where, *dict.fromkeys(again)))] if again else []
     variables = assumed_driver(draft.stack, job.target) if steps else []
-    return Plan((*variables, *writes, *steps), job.changes(new, removed))
+    remarks = [NEEDS_A_DRIVER.format(draft.stack.cuda)] if draft.writes and draft.stack.cuda else []
+    changes = job.changes(new, removed)
+    return Plan((*variables, *draft.writes, *lock_writes, *steps), changes, remarks=tuple(remarks))
+
+
+def _prove(old_lock: bytes, new_lock: bytes, is_upgrade: bool) -> None:
+    """Raise Unproved if going from one lock to the other would harm any environment."""
+    before, after = _environments(old_lock), _environments(new_lock)
+    for (name, platform), packages in after.items():
+        purpose: proof.Purpose = "cpu" if "cpu" in name else "gpu"
+        purpose = purpose if platform == PLATFORM or is_upgrade else "unrelated"
+        old = before.get((name, platform), packages)
+        install = proof.Install(f"the environment {name}", platform, purpose, old, packages)
+        # Each is in a folder of its own, and the solver sees to conda's libraries.
+        flaw = proof.first_flaw([install], {})
+        if flaw:
+            raise Unproved(flaw)
+
+
+def _environments(lock: bytes) -> dict[tuple[str, str], dict[str, str]]:
+    """Return the file of each package of each environment and platform in a lock."""
+    found: dict[tuple[str, str], dict[str, str]] = {}
+    heading = text.decode(lock).replace("\r\n", "\n").partition("\npackages:")[0]
+    for name, body in re.findall(r"^  (\S+):\n((?:    .*\n?)*)", heading, re.MULTILINE):
+        for platform, rows in re.findall(r"^ {6}(\w+-[\w]+)\S*:\n((?: {6}[- ].*\n?)*)", body, re.M):
+            packages = found.setdefault((name, platform), {})
+            for file in re.findall(r"- (?:conda|pypi): .*/(\S+)", rows):
+                packages[canonicalize_name(re.split(r"-\d", file)[0])] = file
+    return found
 
 
 def _declare(
@@ -112,9 +142,14 @@ def _declare(
                 remarks.append(declarations.OVERRULED.format(each))
             else:
                 bounds[name] = intersect(bounds[name], pin)
+            is_edited = each.name == GPU_WHEEL or (gives_way and place in from_pypi)
+            if is_edited and place[0] == "project" and manifest.builds_a_package():
+                raise declarations.by_hand(
+                    draft, job, f"{manifest.path} publishes {each}. Beside it"
+                )
             if each.name == GPU_WHEEL and has_one_platform:
                 del line.holder[line.key]
-            elif each.name == GPU_WHEEL or (gives_way and place in from_pypi):
+            elif is_edited:
                 line.leave_to_others(declarations.scope_of(job), "env-markers")
 
     for name, specifier in bounds.items():
@@ -124,20 +159,23 @@ def _declare(
     return tuple(remarks)
 
 
-def _ask_for_a_driver(draft: Draft, job: Job, manifest: Manifest, feature: Key) -> tuple[str, ...]:
-    """Tell the solver that there is a driver, or return the arguments with which pixi does."""
+def _ask_for_a_driver(draft: Draft, job: Job, manifest: Manifest, feature: Key) -> None:
+    """Tell the solver that there is a driver, in the form that this release of pixi prefers."""
     cuda, top = str(draft.stack.cuda), _top(manifest)
     declared = str(manifest.get(*feature, "system-requirements", "cuda"))
     if not draft.stack.cuda or declared.startswith(cuda):
-        return ()
+        return
     record = json.loads(read_text(os.path.join(job.installation.prefix, "conda-meta", "pixi")))
     is_new = allows(PIXI_WITH_RICH_PLATFORMS, record.get("pixi_version", ""))
-    # That command changes every environment, and the two forms cannot be mixed.
-    if is_new and feature == top and "system-requirements" not in manifest.text:
-        return ("workspace", "platform", "edit", PLATFORM, "--cuda", cuda)
-    if all(isinstance(each, str) for each in manifest.array(*top, "workspace", "platforms")):
+    platforms = manifest.array(*top, "workspace", "platforms")
+    entries = [dict(each) if isinstance(each, dict) else {"platform": each} for each in platforms]
+    ours = [index for index, each in enumerate(entries) if each.get("platform") == PLATFORM]
+    # A platform's driver holds for every environment, and the two forms cannot be mixed.
+    if is_new and feature == top and len(ours) == 1 and "system-requirements" not in manifest.text:
+        if not str(entries[ours[0]].get("cuda")).startswith(cuda):
+            platforms[ours[0]] = inline({**entries[ours[0]], "cuda": cuda})
+    elif all(isinstance(each, str) for each in platforms):
         manifest.set(*feature, "system-requirements", "cuda", value=cuda, comment=draft.comment)
-    return ()
 
 
 def _feature(job: Job, manifest: Manifest, environment: str) -> Key:

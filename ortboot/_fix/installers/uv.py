@@ -5,154 +5,111 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Iterator, Sequence
-
-from packaging.requirements import Requirement
+from typing import Sequence
 
 from ortboot._advice.installation import Installer
-from ortboot._data.releases import GPU_WHEEL, RIVALS
-from ortboot._errors import SetVariable
+from ortboot._data.releases import CPU_WHEEL
+from ortboot._errors import Run, SetVariable
 from ortboot._fix import scratch
-from ortboot._fix.files.declarations import Scope, applies, outside
-from ortboot._fix.files.manifest import Manifest, inline_array
-from ortboot._fix.files.workspace import Workspace
-from ortboot._fix.installers import pip, project
-from ortboot._fix.installers.project import STAND_IN_COMMENT
-from ortboot._fix.plan import MARK, Draft, Job, Plan, Refusal, Step, Write
+from ortboot._fix.files import stand_in
+from ortboot._fix.files.declarations import Scope, outside
+from ortboot._fix.files.lock import Section, Way
+from ortboot._fix.files.manifest import CONSTRAINTS, UV, inline, inline_array
+from ortboot._fix.files.workspace import STACK_GROUP
+from ortboot._fix.installers import project
+from ortboot._fix.installers.project import APART
+from ortboot._fix.plan import MARK, Draft, Job, Plan, Refusal, Write
 
-UV = ("tool", "uv")
 # With one of these, uv would not write the lock, or would not install from it alone.
 LOCK_VARIABLES = ("UV_FROZEN", "UV_LOCKED")
 INDEX_VARIABLES = ("UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
-APART = f"{MARK} keeps the empty wheel out of other installs"
 PYPI = "https://pypi.org/simple"
-
-
-def drafts(job: Job) -> Iterator[Draft]:
-    return project.drafts(job, _keep_out)
+FOR_ALL = f"{MARK} makes its source hold for other packages too"
+BY_DEFAULT = f"{MARK} installed by default"
+NO_SOURCES = (
+    "uv ignores the source that keeps a second ONNX Runtime out. Turn off its setting no-sources, "
+    "or UV_NO_SOURCES."
+)
+drafts = project.drafts
 
 
 def resolve(draft: Draft, job: Job) -> Plan:
-    """Lock a scratch copy, and ask what a sync from that lock would install."""
-    installation, workspace = job.installation, Workspace(job)
-    assert installation.project
-    uv, folder = installation.installer.command, workspace.root.folder
-    lock, old_lock = installation.project.lock, scratch.read(installation.project.lock)
-    variables = [SetVariable(name, "") for name in LOCK_VARIABLES if name in os.environ]
-    variables.append(SetVariable("UV_PROJECT_ENVIRONMENT", installation.prefix))
-    # Without --python, uv would replace an environment whose Python it does not expect.
-    python = ("--python", installation.executable)
-    # The flags keep the sync from adding or removing what this environment's user has left out.
-    sync = [*uv, "sync", *python, "--frozen", "--inexact", "--no-install-workspace"]
-    sync += ["--no-default-groups"]
-    sync += project.section_flags(workspace, {"extra": "--extra", "group": "--group"})
-    if workspace.chosen.manifest is not workspace.root:
-        sync.append(f"--package={workspace.chosen.manifest.get('project', 'name')}")
-    upgrades = [f"--upgrade-package={name}" for name in draft.wheels.needed if job.options.upgrade]
-
-    paths = [lock, *(manifest.path for manifest in workspace.manifests)]
-    with scratch.copy_of(folder, paths, draft.writes) as copy:
-        _lock([*uv, "lock", *python, *upgrades, "--project", copy], variables, paths, copy)
-        _require_stand_ins(draft, Path(copy, "uv.lock").read_text("utf-8"))
-        if workspace.chosen.kind != "main":
-            export = [*uv, "export", *python, "--frozen", "--no-default-groups", "--project", copy]
-            if f"{project.STAND_IN_FOLDER}/" in scratch.ask(export, variables).stdout:
-                raise Refusal(f"uv would not keep the GPU build within {workspace.chosen.name}.")
-        dry_run = scratch.ask([*sync, "--dry-run", "--project", copy], variables)
-        start: list[Step] = [*variables, *draft.writes, *scratch.lock_from(copy, lock, old_lock)]
-    # A dependency on a local folder looks new from the copy.
-    new = pip.uv_would_install(dry_run.stderr)
-    new = {name: version for name, version in new.items() if version != job.installed(name)}
-    with_pip = installation._replace(installer=Installer("uv pip", (*uv, "pip")))
-    return project.plan(draft, job, new, start, [*sync, "--project", folder], with_pip)
+    return UvPlanner(draft, job).resolve()
 
 
-def _lock(words: list[str], variables: list[SetVariable], paths: list[str], copy: str) -> None:
-    """Run `uv lock` in a copy, but keep out any index that only this user's settings name."""
-    old_lock, *manifests = (Path(path).read_text("utf-8", "replace") for path in paths)
-    known, new_lock = _indexes(old_lock) or {PYPI}, Path(copy, "uv.lock")
-    default = [url for url in sorted(known) if url not in "".join(manifests)][:1]
-    without_settings = [SetVariable(name, "") for name in INDEX_VARIABLES]
-    without_settings.append(SetVariable("UV_DEFAULT_INDEX", "".join(default)))
-    for more in ([], without_settings):
-        new_lock.write_bytes(Path(paths[0]).read_bytes())
-        scratch.ask(words, [*variables, *more])
-        added = _indexes(new_lock.read_text("utf-8")) - known
-        personal = [url for url in added if url not in "".join(manifests)]
-        if not personal:
-            return
-    raise Refusal(f"Your settings for uv would write the index {personal[0]} into {paths[0]}.")
+class UvPlanner(project.ProjectPlanner):
+    def __init__(self, draft: Draft, job: Job) -> None:
+        super().__init__(draft, job)
+        self._uv = job.installation.installer.command
+        # Without --python, uv would replace an environment whose Python it does not expect.
+        self._python = ("--python", job.installation.executable)
+        self.pip = Installer("uv pip", (*self._uv, "pip"))
+        unset = [SetVariable(name, "") for name in LOCK_VARIABLES if name in os.environ]
+        self.variables = [*unset, SetVariable("UV_PROJECT_ENVIRONMENT", job.installation.prefix)]
 
+    def run_lock(self, copy: str, upgrades: Sequence[str]) -> None:
+        """Run `uv lock`, but keep out any index that only this user's settings name."""
+        words = [*self._uv, "lock", *self._python, "--project", copy]
+        words += [f"--upgrade-package={name}" for name in upgrades]
+        lock, old = Path(copy, "uv.lock"), Path(self.layout.lock_path).read_bytes()
+        manifests = "".join(each.text for each in self.layout.manifests.values())
+        known = _indexes(old) or {PYPI}
+        default = [url for url in sorted(known) if url not in manifests][:1]
+        without_settings = [SetVariable(name, "") for name in INDEX_VARIABLES]
+        without_settings.append(SetVariable("UV_DEFAULT_INDEX", "".join(default)))
+        for more in ([], without_settings):
+            lock.write_bytes(old)
+            scratch.ask(words, [*self.variables, *more])
+            personal = [url for url in _indexes(lock.read_bytes()) - known if url not in manifests]
+            if not personal:
+                break
+        else:
+            raise Refusal(f"Your settings for uv would write the index {personal[0]} into uv.lock.")
+        sources = str(self.layout.root.get(*UV, "sources", CPU_WHEEL))
+        if stand_in.FOLDER in sources and stand_in.FOLDER.encode() not in lock.read_bytes():
+            raise Refusal(NO_SOURCES)
 
-def _require_stand_ins(draft: Draft, lock: str) -> None:
-    """Refuse a lock that has passed over a new stand-in, as it would install the real wheel."""
-    for name in (os.path.basename(write.path) for write in draft.writes):
-        if name.endswith(".whl") and name not in lock:
-            raise Refusal(
-                f"uv ignores the source {name}, which keeps a second ONNX Runtime out. "
-                "Turn off its setting no-sources, or UV_NO_SOURCES."
-            )
+    def sync(self, way: Way) -> Run:
+        # The flags keep the sync from adding or removing what this environment's user has left out.
+        words = [*self._uv, "sync", *self._python, "--frozen", "--inexact"]
+        words += ["--no-install-workspace", "--no-default-groups"]
+        words += [f"--{kind}={name}" for _, kind, name in sorted(way) if kind != "main"]
+        if self.layout.member != ".":
+            words.append(f"--package={self.layout.lock.members[self.layout.member]}")
+        return Run((*words, "--project", self.layout.root.folder))
 
+    def declare(self, section: Section, lines: Sequence[str], comment: str) -> Section:
+        manifest = self.layout.manifests[section.member]
+        manifest.append(*self.layout.key_to_write(section), items=lines, comment=comment)
+        if section.name == STACK_GROUP and section not in self.layout.default_way(section.member):
+            # A list takes the place of uv's default, which is "dev", and may only name what exists.
+            has_list = manifest.get(*UV, "default-groups") is not None
+            names = [STACK_GROUP] if has_list else ["dev", STACK_GROUP]
+            manifest.add(*UV, "default-groups", items=names, comment=BY_DEFAULT)
+            if not has_list and section._replace(name="dev") not in self.layout.sections():
+                manifest.set("dependency-groups", "dev", value=[], comment=BY_DEFAULT)
+        return section
 
-def _indexes(lock: str) -> set[str]:
-    return {url.rstrip("/") for url in re.findall(r'^source = \{ registry = "(.*)"', lock, re.M)}
+    def resolve_apart(self, name: str, versions: str, scope: Scope) -> None:
+        if self.layout.root.get(*UV, "environments") is None:
+            both = [scope.here, outside(scope.here)]
+            self.layout.root.set(*UV, "environments", value=both, comment=APART)
 
-
-def _keep_out(
-    workspace: Workspace, name: str, required: Sequence[str], scope: Scope
-) -> list[Write]:
-    """Make a stand-in the source of a wheel, on this platform and in the chosen section."""
-    chosen, manifest = workspace.chosen, workspace.chosen.manifest
-    if _is_overridden(workspace.root, name, scope):
+    def replace_cpu_wheel(self, path: str, scope: Scope) -> list[Write]:
+        root = self.layout.root
+        # A source counts only for a name that the project itself has, and a constraint is enough.
+        if CPU_WHEEL not in (*self.layout.names(Section(".")), *root.array(*CONSTRAINTS)):
+            root.add(*CONSTRAINTS, items=[CPU_WHEEL], comment=FOR_ALL)
+        sources = root.entries(*UV, "sources", CPU_WHEEL)
+        for each in sources:  # Sources may not overlap.
+            if "path" not in each and outside(scope.here) not in each.get("marker", ""):
+                each["marker"] = outside(scope.here, each.get("marker"))
+        ours = {"path": path, "marker": scope.here}
+        value = inline_array([*sources, ours]) if sources else inline(ours)
+        root.set(*UV, "sources", CPU_WHEEL, value=value, comment=stand_in.COMMENT)
         return []
-    is_optional = chosen.kind != "main" and bool(manifest.table("project"))
-    sections = workspace.with_those_including(chosen) if is_optional else []
-    # uv resolves an extra or a group apart from the rest only if it conflicts with something.
-    for section in sections:
-        condition = {section.kind: section.name}
-        if not any(condition in each for each in manifest.array(*UV, "conflicts")):
-            pair = inline_array([condition, {"package": name, "extra": f"not-{section.name}"}])
-            manifest.append(*UV, "conflicts", items=[pair.multiline(False)], comment=APART)
-    # An extra hands its sources on to whatever includes it, but a group does not.
-    holders = sections if chosen.kind == "group" else sections[:1]
-    conditions = [{each.kind: each.name} for each in holders] or [{}]
-
-    found = manifest.get(*UV, "sources", name) or []
-    ours, others = [], []
-    for source in map(dict, found if isinstance(found, list) else [found]):
-        has_our_condition = any(each.items() <= source.items() for each in conditions)
-        if "path" in source and has_our_condition and scope.is_named_in(source.get("marker")):
-            ours.append(source)
-        elif "path" in source or sections or outside(scope.here) in source.get("marker", ""):
-            others.append(source)
-        else:  # Sources may not overlap.
-            others.append({**source, "marker": outside(scope.here, source.get("marker"))})
-    # With this, a member of the workspace that is installed alone still gets an ONNX Runtime.
-    requires = GPU_WHEEL if name in RIVALS else ""
-    path, writes = project.stand_in_for(manifest.folder, name, required, ours, requires)
-    sources = others + [{"path": path, "marker": scope.here, **each} for each in conditions]
-    manifest.set(*UV, "sources", name, value=inline_array(sources), comment=STAND_IN_COMMENT)
-
-    # A source counts only for a direct dependency, and would leak to platforms that have none.
-    marker = project.where_it_exists(name, scope)
-    text = f"{name}; {marker}" if marker else name
-    lines = [line.requirement for line in chosen.declarations() if line.requirement.name == name]
-    if not any(each.marker == Requirement(text).marker for each in lines):
-        manifest.append(*chosen.key, items=[text], comment=STAND_IN_COMMENT)
-    return writes
 
 
-def _is_overridden(root: Manifest, name: str, scope: Scope) -> bool:
-    """Return whether the project keeps a wheel out by itself, after removing format 1's override.
-
-    That override replaced every pin of the wheel, on all platforms.
-    """
-    key = (*UV, "override-dependencies")
-    for line in root.declarations(*key):
-        if line.holder[line.key] == f"{name}; {outside(scope.here)}":
-            root.remove(*key, index=line.key)
-    overrides = [
-        each.requirement for each in root.declarations(*key) if each.requirement.name == name
-    ]
-    is_excluded = name in root.array(*UV, "exclude-dependencies")
-    return is_excluded or (bool(overrides) and not any(map(applies, overrides)))
+def _indexes(lock: bytes) -> set[str]:
+    found = re.findall(r'^source = \{ registry = "(.*)"', lock.decode("utf-8", "replace"), re.M)
+    return {url.rstrip("/") for url in found}
