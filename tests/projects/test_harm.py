@@ -232,3 +232,9 @@ def test_poetry_never_gives_the_empty_wheel_to_another_platform(project, depende
             f"{e['name']}=={e['version']}; {e['markers']}" for e in locked if "onnx" in e["name"]
         ]
         assert on(MAC, map(Requirement, wheels)) == {"onnxruntime": "1.32.0"}
+
+
+def test_projects_own_cudnn_is_not_taken_away(project):
+    project.with_uv(app_with("fastembed", "nvidia-cudnn-cu13"))
+    assert_declines(project, "would get both nvidia-cudnn-cu12 and nvidia-cudnn-cu13")
+    assert project.fix(*L4).returncode == 0

@@ -313,3 +313,44 @@ def test_new_extra_of_poetry(project, start):
     assert "nvidia-cudnn-cu12" not in project.installed()
     project.sh("poetry", "sync", "--no-root", "--extras=gpu")
     assert project.ortboot("check").returncode == 0
+
+
+@pytest.mark.parametrize("defaults", ['"all"', "[]", '["Docs"]'])
+def test_default_groups_of_a_package_stay_and_gain_the_stack(project, defaults):
+    project.with_uv(
+        f'{GPU_APP}{GROUPS}docs = ["onnx"]\n[tool.uv]\ndefault-groups = {defaults}\n{BUILT}'
+    )
+    assert project.fix().returncode == 0 and project.sync_afresh().ortboot("check").returncode == 0
+    assert ("onnx" in project.installed()) == (defaults != "[]")
+
+
+def test_member_that_is_not_editable_and_has_the_gpu_wheel(project):
+    project.write("lib/pyproject.toml", GPU_APP.replace("app", "lib") + BUILT)
+    members = '[tool.uv.workspace]\nmembers = ["lib"]\n'
+    source = "[tool.uv.sources]\nlib = {workspace = true, editable = false}\n"
+    project.with_uv(HEAD + 'dependencies = ["lib"]\n' + members + source)
+    assert project.fix().returncode == 0 and project.sync_afresh().ortboot("check").returncode == 0
+
+
+def test_root_without_a_project_whose_member_publishes_the_gpu_wheel(project):
+    member = project.write("lib/pyproject.toml", GPU_APP.replace("app", "lib") + BUILT)
+    project.with_uv('[tool.uv.workspace]\nmembers = ["lib"]\n')
+    assert project.fix().returncode == 0 and project.sync_afresh().ortboot("check").returncode == 0
+    assert "# ortboot" not in member.read_text()
+
+
+def test_lock_with_a_merge_conflict_is_named(project):
+    project.with_uv(APP).write("uv.lock", "<<<<<<< HEAD\n" + project.read("uv.lock"))
+    done = project.fix()
+    assert done.returncode == 1 and "uv.lock cannot be parsed" in done.out
+
+
+def test_package_that_needs_another_release_can_be_added_as_the_manual_says(project):
+    project.index.add("old", "1", requires=["onnxruntime<1.23"])
+    project.with_uv(APP).fix()
+    project.write(
+        "pyproject.toml", project.read().replace('"ortboot"]', '"ortboot", "onnxruntime<1.23"]')
+    )
+    project.sh("uv", "run", "--no-sync", "ortboot", "fix", "--yes", "--upgrade")
+    project.sh("uv", "add", "old")
+    assert project.installed()["onnxruntime-gpu"] == "1.22.0" and "CUDA" in project.providers()

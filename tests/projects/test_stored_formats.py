@@ -158,6 +158,8 @@ def test_cudnn_in_the_place_of_torchs_stays_until_an_upgrade_gives_that_back(pro
 
     assert_upgrades_to_cuda_13(project)
     assert project.installed()["nvidia-cudnn-cu13"] == "9.13.0" and "nvidia" not in project.read()
+    project.sh("uv", "sync")
+    assert project.ortboot("check").returncode == 0
 
 
 @pytest.mark.parametrize("name", ["format_1/pip", "format_1/pip_torch", "format_2/pip"])

@@ -265,7 +265,7 @@ class Project:
 
     def exported(self, *flags):
         """Return uv's own list of what an install with some flags gets, or None if it refuses."""
-        quiet = ("-q", "--no-hashes", "--no-annotate", "--no-header", "--no-emit-workspace")
+        quiet = ("-q", "--no-hashes", "--no-header", "--no-emit-workspace")
         done = self.sh("uv", "export", "--frozen", *quiet, *flags, ok=False)
         lines = (line for line in done.out.splitlines() if line[:1].isalpha())  # Others are paths.
         return None if done.returncode else [*map(Requirement, lines)]

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,13 @@ def onnxruntime_device():
     import onnxruntime
 
     return onnxruntime.get_device()
+
+
+def providers_that_run():
+    import onnxruntime
+    from onnxruntime.datasets import get_example
+
+    return onnxruntime.InferenceSession(get_example("sigmoid.onnx")).get_providers()
 
 
 def add_with_torch():
@@ -97,11 +105,31 @@ def installed_on_a_mac(app):
     return re.findall(r"^ \+ ([\w-]+)==", done.stderr, re.M)
 
 
-def test_uv_project_with_fastembed(home):
-    app, target = uv_project(home, "fastembed"), H100_ON_580
+def built_metadata(app):
+    succeeds(app, "uv", "build", "--wheel", "--out-dir", "dist")
+    with zipfile.ZipFile(*app.home.glob("dist/*.whl")) as wheel:
+        return wheel.read("app-1.dist-info/METADATA")
+
+
+BUILT = """
+[build-system]
+requires = ["hatchling"]
+build-backend = "hatchling.build"
+
+[tool.hatch.metadata]
+allow-direct-references = true
+"""
+
+
+def test_uv_package_with_fastembed(home):
+    app, target = uv_project(home, "fastembed", more=BUILT), H100_ON_580
+    (home / "app").mkdir()
+    (home / "app/__init__.py").touch()
     uv_sync(app)
+    published = built_metadata(app)
     assert codes(check(app, *target)) == ["ort-cpu-only"]
     succeeds(app, "uv", "run", "ortboot", "fix", "--yes", *target)
+    assert built_metadata(app) == published
     assert is_cured(app, *target) and has_lost_nothing(home / "pyproject.toml")
 
     uv_sync(app, afresh=True)
@@ -139,23 +167,24 @@ def test_uv_project_with_extras_and_an_old_protobuf(home):
 
     for flags in (["--extra=cpu"], []):
         uv_sync(app, *flags, afresh=True)
-        assert {name for name in real_wheels() if re.match("onnxr|nvidia", name)} == {"onnxruntime"}
+        assert {name for name in real_wheels() if re.match("onnxr|nvidia", name)} == {
+            "onnxruntime_gpu"
+        }
+        assert app.run(providers_that_run) == ["CPUExecutionProvider"]
     uv_sync(app, "--extra=gpu", afresh=True)
     assert {name for name in real_wheels() if name.startswith("onnxr")} == {"onnxruntime_gpu"}
     assert check(app)["ok"] and is_cured(app, *T4_ON_535)
 
 
 @pytest.mark.large
-def test_uv_project_with_the_wrong_extra_both_wheels_and_torch_for_cuda_13(home):
-    app = uv_project(home, "torch==2.11.0", "onnxruntime", extra="[cu13]")
-    manifest = home / "pyproject.toml"
-    manifest.write_bytes(manifest.read_bytes().replace(b">=3.10", b"==3.11.*"))
+def test_uv_project_whose_torch_is_for_cuda_13(home):
+    app = uv_project(home, "torch==2.11.0", "onnxruntime")
     uv_sync(app)
-    assert "driver-too-old" in codes(check(app, *T4_ON_535))
-    run_ortboot(app, "fix", "--yes", *T4_ON_535)
-    assert "[cu12]" in manifest.read_text()
+    declined = app.cli("fix", "--yes", *T4_ON_535)
+    assert declined.returncode == 1 and "torch pins nvidia-cudnn-cu13==" in declined.stdout
+    run_ortboot(app, "fix", "--yes", *H100_ON_580)
     uv_sync(app, afresh=True)
-    assert is_cured(app, *T4_ON_535)
+    assert is_cured(app, *H100_ON_580)
 
     def preload_after_torch():
         import torch  # noqa: F401
@@ -164,8 +193,6 @@ def test_uv_project_with_the_wrong_extra_both_wheels_and_torch_for_cuda_13(home)
         add_with_torch()
 
     app.run(preload_after_torch)
-    # No extra of ortboot's can be installed on a Mac, but nothing that the fix added is in the way.
-    manifest.write_bytes(manifest.read_bytes().replace(b"[cu12]", b""))
     assert not [name for name in installed_on_a_mac(app) if name.startswith("nvidia")]
 
 

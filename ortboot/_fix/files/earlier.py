@@ -109,7 +109,7 @@ def _remove_stand_ins(manifest: Manifest, scope: Scope) -> list[str]:
 
 
 def _give_lines_back(workspace: Workspace, scope: Scope, has_gpu_dependents: bool) -> None:
-    """Make the project's own lines hold on this platform again."""
+    """Make the project's own lines for ONNX Runtime hold on this platform again."""
     for line in workspace.root.declarations(*OVERRIDES):
         if line.requirement.name == CPU_WHEEL and was_left(line.requirement, scope):
             del line.holder[line.key]
@@ -118,8 +118,7 @@ def _give_lines_back(workspace: Workspace, scope: Scope, has_gpu_dependents: boo
         has_gpu_wheel = has_gpu_dependents or GPU_WHEEL in workspace.names(section)
         for line in workspace.declarations(section):
             name = line.requirement.name
-            is_of_stack = name.startswith((CPU_WHEEL, "nvidia-", "tensorrt", "numpy"))
-            if is_of_stack and not (name == CPU_WHEEL and has_gpu_wheel):
+            if name == GPU_WHEEL or (name == CPU_WHEEL and not has_gpu_wheel):
                 line.take_back_from_others(scope)
 
 

@@ -53,7 +53,7 @@ def holds(marker: str, platform: Platform, extras: frozenset[str] = frozenset())
         marker = marker.replace(test[0], "os_name != ''" if is_true else "os_name == ''")
     values = {
         "sys_platform": platform.sys_platform,
-        "platform_system": SYSTEMS[platform.sys_platform],
+        "platform_system": SYSTEMS.get(platform.sys_platform, ""),
         "platform_machine": platform.machine,
         "platform_release": "99.0",
         "os_name": "nt" if platform.sys_platform == "win32" else "posix",
@@ -119,7 +119,7 @@ class Lock:
             self._roots[Section(".", "group", name)] = edges
         for package in document.get("package", ()):
             self._packages.setdefault(package["name"], []).append(package)
-            folder = package["source"].get("editable") or package["source"].get("virtual")
+            folder = next(iter(package["source"].values()), "")  # For others it is an index.
             if folder == "." or package["name"] in manifest.get("members", ()):
                 self.members[folder] = package["name"]
                 self._roots[Section(folder)] = package.get("dependencies", [])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import platform
+import sys
 from pathlib import Path
 from typing import Iterator
 
@@ -12,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from ortboot._advice import projects
 from ortboot._fix.files import stand_in
-from ortboot._fix.files.declarations import PYTHONS, applies, scope_of
+from ortboot._fix.files.declarations import PYTHONS, applies
 from ortboot._fix.files.lock import Lock, Platform, Section, Way, holds
 from ortboot._fix.files.manifest import POETRY, UV, Declaration, Key, Manifest, specifier_of
 from ortboot._fix.plan import Job, Write
@@ -49,7 +50,7 @@ class Workspace:
             for member in self.lock.members
         }
         self.root = self.manifests["."]
-        self.here = Platform(*scope_of(job)[:2], platform.python_version())
+        self.here = Platform(sys.platform, platform.machine(), platform.python_version())
         self._installed = job.installation.packages
 
     def sections(self, member: str = "") -> Iterator[Section]:
@@ -148,13 +149,16 @@ class Workspace:
         """Return the sections that are installed when no flag names any."""
         manifest = self.manifests[member]
         groups = [each for each in self.sections(member) if each.kind == "group"]
-        defaults = manifest.table(*UV).get("default-groups", ["dev"])
         if self.tool == "poetry":
-            tables = manifest.table(*POETRY, "group").items()
-            optional = {canonicalize_name(name) for name, each in tables if each.get("optional")}
-            groups = [each for each in groups if each.name not in optional]
-        elif defaults != "all":
-            groups = [each for each in groups if each.name in {*map(canonicalize_name, defaults)}]
+            tables = manifest.table(*POETRY, "group")
+            optional = [name for name in tables if manifest.get(*POETRY, "group", name, "optional")]
+            groups = [
+                each for each in groups if each.name not in {*map(canonicalize_name, optional)}
+            ]
+        elif manifest.get(*UV, "default-groups") != "all":
+            listed = manifest.get(*UV, "default-groups", kind=list)
+            names = {"dev"} if listed is None else {*map(canonicalize_name, listed)}
+            groups = [each for each in groups if each.name in names]
         return frozenset({Section(member), *groups})
 
     def ways(self, target: Way) -> list[Way]:

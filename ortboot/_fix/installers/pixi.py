@@ -90,10 +90,11 @@ def _prove(old_lock: bytes, new_lock: bytes, is_upgrade: bool) -> None:
     before, after = _environments(old_lock), _environments(new_lock)
     for (name, platform), packages in after.items():
         purpose: proof.Purpose = "cpu" if "cpu" in name else "gpu"
-        purpose = purpose if platform == PLATFORM or is_upgrade else "unrelated"
+        if platform != PLATFORM and not is_upgrade:  # An upgrade is for every platform.
+            purpose = "unrelated"
         old = before.get((name, platform), packages)
         install = proof.Install(f"the environment {name}", platform, purpose, old, packages)
-        # Each is in a folder of its own, and the solver sees to conda's libraries.
+        # Environments share no folder, and the solver sees to conda's libraries.
         flaw = proof.first_flaw([install], {})
         if flaw:
             raise Unproved(flaw)
@@ -104,7 +105,7 @@ def _environments(lock: bytes) -> dict[tuple[str, str], dict[str, str]]:
     found: dict[tuple[str, str], dict[str, str]] = {}
     heading = text.decode(lock).replace("\r\n", "\n").partition("\npackages:")[0]
     for name, body in re.findall(r"^  (\S+):\n((?:    .*\n?)*)", heading, re.MULTILINE):
-        for platform, rows in re.findall(r"^ {6}(\w+-[\w]+)\S*:\n((?: {6}[- ].*\n?)*)", body, re.M):
+        for platform, rows in re.findall(r"^ {6}(\w+-\w+)\S*:\n((?: {6}[- ].*\n?)*)", body, re.M):
             packages = found.setdefault((name, platform), {})
             for file in re.findall(r"- (?:conda|pypi): .*/(\S+)", rows):
                 packages[canonicalize_name(re.split(r"-\d", file)[0])] = file
@@ -144,9 +145,7 @@ def _declare(
                 bounds[name] = intersect(bounds[name], pin)
             is_edited = each.name == GPU_WHEEL or (gives_way and place in from_pypi)
             if is_edited and place[0] == "project" and manifest.builds_a_package():
-                raise declarations.by_hand(
-                    draft, job, f"{manifest.path} publishes {each}. Beside it"
-                )
+                raise Refusal(f"{manifest.path} publishes {each}, so it is not edited.")
             if each.name == GPU_WHEEL and has_one_platform:
                 del line.holder[line.key]
             elif is_edited:

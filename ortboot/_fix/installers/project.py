@@ -181,9 +181,10 @@ class ProjectPlanner(ABC):
         """Declare the draft: by a stand-in where the CPU wheel is in the way, and else by lines."""
         draft, layout = self.draft, self.layout
         for line, is_published in layout.binding_lines():
-            if applies(line.requirement) and rules_out(line.requirement, draft):
+            each = line.requirement
+            if each.name == GPU_WHEEL and applies(each) and rules_out(each, draft):
                 if is_published:
-                    raise Unproved(PUBLISHED.format(line.requirement))
+                    raise Unproved(PUBLISHED.format(each))
                 line.leave_to_others(scope)
 
         edit = Edit(layout.in_use | {place} if place else layout.in_use)
@@ -261,16 +262,20 @@ class ProjectPlanner(ABC):
         """Return the plan that makes an edit, and syncs the environment with its lock."""
         job, wheels = self.job, self.draft.wheels
         locked = lock.packages(edit.target, self.layout.here, with_stand_ins=True)
+        remove, reinstall = [*wheels.remove], [*wheels.reinstall]
+        for old, name in itertools.product(job.installation.packages, locked):
+            # The sync removes nothing, so it would unpack the one over the other.
+            if old not in (*locked, *remove) and nvidia_packages.share_paths(old, name):
+                remove, reinstall = [*remove, old], [*reinstall, name]
         has_new_stand_in = any(each.path.endswith(".whl") for each in edit.writes)
-        again = [*wheels.reinstall, *([CPU_WHEEL] if has_new_stand_in else [])]
+        again = [*reinstall, *([CPU_WHEEL] if has_new_stand_in else [])]
         new = {n: each for n, each in locked.items() if n in again or each != job.installed(n)}
 
         writes = [each for each in edit.writes if each.content is not None]
         sync, with_pip = self.sync(edit.target), job.installation._replace(installer=self.pip)
         steps: list[Step] = [*self.variables, *writes, *lock_writes, *([sync] if new else [])]
-        to_uninstall = [*wheels.remove, *wheels.reinstall]
-        if to_uninstall:  # The first sync has made every download, so this gap is brief.
-            steps += [Run((*with_pip.pip("uninstall"), *to_uninstall)), sync]
+        if remove or reinstall:  # The first sync has made every download, so this gap is brief.
+            steps += [Run((*with_pip.pip("uninstall"), *remove, *reinstall)), sync]
         steps += [*wheels.install_aside(with_pip), *(e for e in edit.writes if e not in writes)]
         remarks = (*edit.remarks, *map(ASIDE.format, wheels.aside))
-        return Plan(tuple(steps), job.changes(new, wheels.remove), remarks=remarks)
+        return Plan(tuple(steps), job.changes(new, remove), remarks=remarks)
