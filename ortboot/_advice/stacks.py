@@ -164,7 +164,9 @@ def _new_stack(
     cuda, whole = releases.cuda, nvidia_packages.STACK
     faulty = tuple(name for name in faulty_with(cuda) if name in (*whole, "tensorrt"))
     # A copy that happens to be on this machine is not on the next, but torch's comes with torch.
-    families = [*faulty] if cuda == installation.torch_cuda else [*whole, *faulty]
+    # A project may have installs without torch, so it names the wheels that torch has too.
+    is_torchs = cuda == installation.torch_cuda and not (installation.project and installation.pins)
+    families = [*faulty] if is_torchs else [*whole, *faulty]
     names = map(nvidia_packages.parse_name, installation.packages)
     if any(name.base == "tensorrt" and name.cuda not in (0, cuda) for name in names):
         families.append("tensorrt")

@@ -238,3 +238,9 @@ def test_projects_own_cudnn_is_not_taken_away(project):
     project.with_uv(app_with("fastembed", "nvidia-cudnn-cu13"))
     assert_declines(project, "would get both nvidia-cudnn-cu12 and nvidia-cudnn-cu13")
     assert project.fix(*L4).returncode == 0
+
+
+def test_install_without_torch_gets_the_libraries_that_torch_brings(project):
+    project.with_uv(APP + EXTRAS + 'train = ["torch"]\n', "--extra=train")
+    assert project.fix(*L4).returncode == 0
+    assert project.sync_afresh().ortboot("check").returncode == 0

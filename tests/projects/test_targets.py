@@ -58,3 +58,13 @@ def test_only_upgrade_leaves_a_stack_that_works(project):
     assert project.fix("--upgrade").returncode == 0
     assert project.installed()["onnxruntime-gpu"] == "1.32.0" and "cu12" not in project.read()
     assert "There is nothing to do." in project.fix("--upgrade").out
+
+
+def test_tensorrt_stays_in_the_stack_when_a_later_fix_does_not_name_it(project):
+    project.with_uv(APP).fix()
+    [old] = project.home.glob("ortboot-wheels/*")
+    metadata = next(project.site.glob("onnxruntime-*/METADATA"))
+    project.index.add("tensorrt-cu12-libs", "10.1")
+    metadata.write_text(metadata.read_text() + "Requires-Dist: tensorrt-cu12-libs==10.*\n")
+    assert project.fix(*T4, "--upgrade").returncode == 0
+    assert project.installed()["tensorrt-cu12-libs"] == "10.1" and not old.exists()

@@ -52,7 +52,9 @@ def drafts(job: Job) -> Iterator[Draft]:
     layout = Layout(job)
     declared = [line.requirement for line, _ in layout.binding_lines()]
     users = dependents_of(CPU_WHEEL, job.installation.other_packages, declared)
-    fitted = [_completed(each, job, layout) for each in declarations.fitted(job, declared, users)]
+    fitted = [
+        _with_earlier_wheels(each, layout) for each in declarations.fitted(job, declared, users)
+    ]
 
     root = Manifest(layout.root.path)
     is_retargeted = remember_targets(root, job.options.machines)
@@ -64,15 +66,12 @@ def drafts(job: Job) -> Iterator[Draft]:
     yield from (draft._replace(needs_edits=True) for draft in fitted)
 
 
-def _completed(draft: Draft, job: Job, layout: Layout) -> Draft:
-    """Add the wheels that are here already, but that another install would not get by itself."""
+def _with_earlier_wheels(draft: Draft, layout: Layout) -> Draft:
+    """Add what an earlier fix declared and the draft does not replace, such as TensorRT."""
     needed = dict(draft.wheels.needed)
     for each in layout.earlier.requirements:
         if not declarations.is_replaced(each, draft):
             needed.setdefault(each.name, str(each.specifier))
-    for name in nvidia_packages.stack_names(draft.stack.cuda):
-        if name in job.installation.pins and name not in dict(draft.wheels.aside):
-            needed.setdefault(name, "")
     return draft._replace(wheels=replace(draft.wheels, needed=needed))
 
 
@@ -262,11 +261,7 @@ class ProjectPlanner(ABC):
         """Return the plan that makes an edit, and syncs the environment with its lock."""
         job, wheels = self.job, self.draft.wheels
         locked = lock.packages(edit.target, self.layout.here, with_stand_ins=True)
-        remove, reinstall = [*wheels.remove], [*wheels.reinstall]
-        for old, name in itertools.product(job.installation.packages, locked):
-            # The sync removes nothing, so it would unpack the one over the other.
-            if old not in (*locked, *remove) and nvidia_packages.share_paths(old, name):
-                remove, reinstall = [*remove, old], [*reinstall, name]
+        remove, reinstall = wheels.remove, wheels.reinstall
         has_new_stand_in = any(each.path.endswith(".whl") for each in edit.writes)
         again = [*reinstall, *([CPU_WHEEL] if has_new_stand_in else [])]
         new = {n: each for n, each in locked.items() if n in again or each != job.installed(n)}
