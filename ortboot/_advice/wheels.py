@@ -106,8 +106,8 @@ def objections(
         for each in () if name in wheels.needed else package.requirements():
             specifier = str(each.specifier)
             is_capped = each.name in BOUNDED_DEPENDENCIES and not allows(specifier, "9999")
-            is_ruled_out = not overlap(specifier, wheels.needed.get(each.name, ""))
-            if (stack.releases and is_capped) or (each.name in wheels.needed and is_ruled_out):
+            wanted = wheels.needed.get(each.name)
+            if (stack.releases and is_capped) or (wanted and not overlap(specifier, wanted)):
                 yield name, each
 
 

@@ -22,6 +22,7 @@ from ortboot._system.signals import defer_signals
 Confirm = Callable[[], Optional[bool]]  # It returns None if there is no one to ask.
 Ending = Literal["works", "planned", "failed", "declined", "unasked", "interrupted"]
 UNFINISHED = "A fix is unfinished here. The next `ortboot fix` takes it back first."
+ENVIRONMENT_FILES = ("environment.yml", "environment.yaml")
 NOT_EDITED = "{} is not edited, and would undo this. Run `ortboot fix` in each environment from it."
 BY_HAND = (
     "No edit was proved safe. A section of its own for the GPU may be: see --extra and --group.\n"
@@ -56,6 +57,50 @@ def run(options: Options, confirm: Confirm | None, screen: IO[str]) -> Result:
             except (Refusal, OSError) as cause:
                 return Result("failed", printable(str(cause)), from_files(options))
         return _plan_and_apply(from_a_fresh_process(options), confirm, screen, lock)
+
+
+def make_plan(job: Job) -> Plan:
+    """Return the plan for the first draft that resolves. This may use the network."""
+    installer, hindrance = _installer(job), job.installation.installer.hindrance
+    # A project that is settled still leads with an edit if an earlier release has fixed it.
+    if not job.options.upgrade and is_settled(job) and not next(installer.drafts(job)).needs_edits:
+        stack = job.stacks[0]
+        return Plan() if stack.cuda else Plan(remarks=tuple(remarks_on(stack, job.target)))
+
+    failures: dict[str, str] = {}  # Several stacks may fail for one reason, which is given once.
+    refusal = Refusal("No stack for the target resolves with all else that is required.")
+    first_choice = None  # Even a refusal says what would have been installed.
+    try:
+        for draft in installer.drafts(job):
+            first_choice = first_choice or draft
+            if hindrance:
+                raise Refusal(hindrance)
+            try:
+                plan: Plan = installer.resolve(draft, job)
+            except Unresolved as error:
+                ort = "".join(draft.wheels.specifiers[:1]) or "The project"
+                verb = "is not safe here" if isinstance(error, Unproved) else "does not resolve"
+                failures.setdefault(str(error), f"{ort} {verb}:\n{error}")
+                if isinstance(error, Unproved):
+                    refusal = by_hand(first_choice, job, BY_HAND)
+                continue
+            if not plan.changes and not any(isinstance(step, Write) for step in plan.steps):
+                return Plan(remarks=tuple(failures.values()))
+            remarks = [*failures.values(), *draft.remarks, *plan.remarks]
+            remarks += remarks_on(draft.stack, job.target) + _on_environment_files(job)
+            return plan._replace(requirements=draft.requirements, remarks=tuple(remarks))
+        raise refusal
+    except (Refusal, OSError) as cause:
+        wanted = first_choice.requirements if first_choice else ()
+        return Plan(requirements=wanted, remarks=tuple(failures.values()), obstacle=str(cause))
+
+
+def is_settled(job: Job) -> bool:
+    """Return whether some stack is installed already, and would outlast the next install."""
+    try:
+        return any(draft.is_done for draft in _installer(job).drafts(job))
+    except (Refusal, OSError):
+        return False
 
 
 def _plan_and_apply(
@@ -131,56 +176,10 @@ def _take_back(installation: Installation) -> str:
     return printable(f"The environment and the project's files are as they were{left}.")
 
 
-def make_plan(job: Job) -> Plan:
-    """Return the plan for the first draft that resolves. This may use the network."""
-    installer, hindrance = _installer(job), job.installation.installer.hindrance
-    # A project that is settled still leads with an edit if an earlier release has fixed it.
-    if not job.options.upgrade and is_settled(job) and not next(installer.drafts(job)).needs_edits:
-        stack = job.stacks[0]
-        return Plan() if stack.cuda else Plan(remarks=tuple(remarks_on(stack, job.target)))
-
-    failures: dict[str, str] = {}  # Several stacks may fail for one reason, which is given once.
-    refusal = Refusal("No stack for the target resolves with all else that is required.")
-    first_choice = None  # Even a refusal says what would have been installed.
-    try:
-        for draft in installer.drafts(job):
-            first_choice = first_choice or draft
-            if hindrance:
-                raise Refusal(hindrance)
-            try:
-                plan: Plan = installer.resolve(draft, job)
-            except Unresolved as error:
-                ort = "".join(draft.wheels.specifiers[:1]) or "The project"
-                verb = "is not safe here" if isinstance(error, Unproved) else "does not resolve"
-                failures.setdefault(str(error), f"{ort} {verb}:\n{error}")
-                if isinstance(error, Unproved):
-                    refusal = by_hand(first_choice, job, BY_HAND)
-                continue
-            if not plan.changes and not any(isinstance(step, Write) for step in plan.steps):
-                return Plan(remarks=tuple(failures.values()))
-            remarks = [*failures.values(), *draft.remarks, *plan.remarks]
-            remarks += remarks_on(draft.stack, job.target) + _on_environment_files(job)
-            return plan._replace(requirements=draft.requirements, remarks=tuple(remarks))
-        raise refusal
-    except (Refusal, OSError) as cause:
-        wanted = first_choice.requirements if first_choice else ()
-        return Plan(requirements=wanted, remarks=tuple(failures.values()), obstacle=str(cause))
-
-
-def is_settled(job: Job) -> bool:
-    """Return whether some stack is installed already, and would outlast the next install."""
-    try:
-        return any(draft.is_done for draft in _installer(job).drafts(job))
-    except (Refusal, OSError):
-        return False
-
-
 def _on_environment_files(job: Job) -> list[str]:
     """Return a remark on the file from which conda would make the next environment."""
     folders = folders_around(job.installation.prefix) if job.installation.conda_packages else []
-    paths = (
-        os.path.join(each, f"environment.{end}") for each in folders for end in ("yml", "yaml")
-    )
+    paths = (os.path.join(folder, name) for folder in folders for name in ENVIRONMENT_FILES)
     return [NOT_EDITED.format(path) for path in filter(os.path.isfile, paths)][:1]
 
 

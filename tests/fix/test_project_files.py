@@ -276,7 +276,7 @@ def test_arrays_of_any_layout_keep_their_comments_and_their_meaning(tmp_path, la
     assert manifest.array(*key) == [*kept, "a", "b"]
 
     for line in manifest.declarations(*key):
-        line.take_back_from_others(Scope("linux", "x86_64"))
+        line.restore(Scope("linux", "x86_64"))
         if line.is_ours:
             del line.holder[line.key]
     assert tomlkit.parse(manifest.text).unwrap() == tomlkit.parse(before).unwrap()
@@ -294,12 +294,12 @@ def test_arrays_of_any_layout_keep_their_comments_and_their_meaning(tmp_path, la
     ],
 )
 @pytest.mark.parametrize("scope", [Scope("linux", "x86_64"), Scope("linux", "x86_64", 10, 13)])
-def test_line_that_was_left_to_other_platforms_can_be_taken_back(tmp_path, entry, scope):
+def test_line_that_was_left_to_other_platforms_can_be_restored(tmp_path, entry, scope):
     (tmp_path / "file").write_text(f"a = {entry}\n")
     manifest = Manifest("file")
     manifest.declarations("a")[0].leave_to_others(scope)
     assert "sys_platform != 'linux'" in manifest.text
-    manifest.declarations("a")[0].take_back_from_others(Scope("linux", "x86_64"))
+    manifest.declarations("a")[0].restore(Scope("linux", "x86_64"))
     assert tomlkit.parse(manifest.text).unwrap() == tomlkit.parse(f"a = {entry}").unwrap()
 
 

@@ -244,3 +244,13 @@ def test_install_without_torch_gets_the_libraries_that_torch_brings(project):
     project.with_uv(APP + EXTRAS + 'train = ["torch"]\n', "--extra=train")
     assert project.fix(*L4).returncode == 0
     assert project.sync_afresh().ortboot("check").returncode == 0
+
+
+def test_lines_that_were_printed_and_added_by_hand_are_the_projects_own(project):
+    project.with_uv(app_with("onnxruntime-gpu>=1.27") + BUILT)
+    printed = re.findall(r"^  (\S+; sys_platform.*)", project.fix().out, re.MULTILINE)
+    project.write("pyproject.toml", app_with(*printed) + BUILT)
+    project.sh("uv", "sync")
+    before = project.published()
+    assert project.ortboot("check", *T4).returncode == 0
+    assert project.fix().returncode == 0 and project.published() == before

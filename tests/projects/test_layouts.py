@@ -354,3 +354,11 @@ def test_package_that_needs_another_release_can_be_added_as_the_manual_says(proj
     project.sh("uv", "run", "--no-sync", "ortboot", "fix", "--yes", "--upgrade")
     project.sh("uv", "add", "old")
     assert project.installed()["onnxruntime-gpu"] == "1.22.0" and "CUDA" in project.providers()
+
+
+@pytest.mark.poetry
+def test_extra_of_poetry_on_a_machine_without_a_gpu(project):
+    assert project.with_poetry(POETRY).ortboot("fix", "--yes", "--extra", "ml").returncode == 0
+    assert project.real_orts() == ["onnxruntime"]
+    project.sh("poetry", "sync")
+    assert project.real_orts() == []

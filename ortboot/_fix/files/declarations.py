@@ -145,7 +145,7 @@ def left_to_others(text: str, requirement: Requirement, scope: Scope) -> str:
     return f"{declared.rstrip()}{separator} {outside(scope.here, marker)}"
 
 
-def taken_back(text: str) -> str:
+def restored(text: str) -> str:
     """Return the text of a requirement as it was before `left_to_others`."""
     return LEFT.sub(lambda match: f"; {match[1]}" if match[1] else "", text).rstrip()
 
@@ -168,14 +168,16 @@ def shortened(requirements: Sequence[str], draft: Draft) -> Sequence[str]:
 
 
 def is_replaced(ours: Requirement, draft: Draft) -> bool:
-    """Return whether a line of an earlier fix gives way to the lines of a draft."""
+    """Return whether the lines of a draft replace a line of an earlier fix."""
     is_outdated = bool(draft.stack.releases) and not ours.name.startswith("tensorrt")
     return is_outdated or ours.name in draft.wheels.needed or rules_out(ours, draft)
 
 
 def by_hand(draft: Draft, job: Job, where: str) -> Refusal:
     """Return the refusal to edit a project, with the lines that its authors can add."""
-    lines = [f"  {scope_of(job).limit(each)}" for each in requirements_of(draft, job)]
+    # Lines with `==12.*` and no comment would be taken for those of format 1, and be replaced.
+    required = [re.sub(r"==(\d+)\.\*$", r"~=\1.0", each) for each in requirements_of(draft, job)]
+    lines = [f"  {scope_of(job).limit(each)}" for each in required]
     last = f"Then keep {CPU_WHEEL} out of the same install, as the two wheels share a folder."
     return Refusal("\n".join([f"{where}, declare these:", *lines, last]))
 

@@ -64,13 +64,13 @@ def take_out(workspace: Workspace, job: Job) -> EarlierFix:
 
     texts = "".join(manifest.text for manifest in manifests)
     for line in workspace.root.declarations(*CONSTRAINTS):
-        if line.is_ours and f"{stand_in.FOLDER}/" not in texts:
+        if line.is_ours and f"{stand_in.FOLDER}/" not in texts:  # It serves every platform.
             del line.holder[line.key]
     split = workspace.root.array(*UV, "environments")
     if split and split.trivia.comment.startswith(MARK) and scope.is_named_in(split[0]):
         del workspace.root.table(*UV)["environments"]
     if is_old:
-        _give_lines_back(workspace, scope, bool(dependents_of(GPU_WHEEL, packages, ())))
+        _restore_own_lines(workspace, scope, bool(dependents_of(GPU_WHEEL, packages, ())))
     if is_old and not OLD_STAND_IN.search(texts):  # Otherwise another platform still needs these.
         _remove_what_served_stand_ins(workspace)
     for manifest in manifests:
@@ -108,7 +108,7 @@ def _remove_stand_ins(manifest: Manifest, scope: Scope) -> list[str]:
     return paths
 
 
-def _give_lines_back(workspace: Workspace, scope: Scope, has_gpu_dependents: bool) -> None:
+def _restore_own_lines(workspace: Workspace, scope: Scope, has_gpu_dependents: bool) -> None:
     """Make the project's own lines for ONNX Runtime hold on this platform again."""
     for line in workspace.root.declarations(*OVERRIDES):
         if line.requirement.name == CPU_WHEEL and was_left(line.requirement, scope):
@@ -119,7 +119,7 @@ def _give_lines_back(workspace: Workspace, scope: Scope, has_gpu_dependents: boo
         for line in workspace.declarations(section):
             name = line.requirement.name
             if name == GPU_WHEEL or (name == CPU_WHEEL and not has_gpu_wheel):
-                line.take_back_from_others(scope)
+                line.restore(scope)
 
 
 def _remove_what_served_stand_ins(workspace: Workspace) -> None:

@@ -50,15 +50,15 @@ class Declaration(NamedTuple):
         else:
             self.holder[self.key] = declarations.left_to_others(value, self.requirement, scope)
 
-    def take_back_from_others(self, scope: Scope) -> None:
+    def restore(self, scope: Scope) -> None:
         """Undo `leave_to_others`, if that was done."""
         value = self.holder[self.key]
         if not declarations.was_left(self.requirement, scope):
             return
         if isinstance(value, str):
-            self.holder[self.key] = declarations.taken_back(value)
+            self.holder[self.key] = declarations.restored(value)
             return
-        entry = {**value, "markers": declarations.taken_back(f"; {value['markers']}")[2:]}
+        entry = {**value, "markers": declarations.restored(f"; {value['markers']}")[2:]}
         entry = {key: each for key, each in entry.items() if each}
         is_plain = list(entry) == ["version"] and isinstance(self.holder, dict)
         self.holder[self.key] = entry["version"] if is_plain else inline(entry)

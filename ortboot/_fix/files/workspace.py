@@ -20,7 +20,7 @@ from ortboot._fix.plan import Job, Write
 from ortboot._system.host import absolute_path
 from ortboot._system.packages import allows
 
-STACK_GROUP = "ortboot-stack"  # This takes the lines that would else go into published ones.
+STACK_GROUP = "ortboot-stack"  # It takes the lines that would otherwise be published.
 MACHINES = {
     "linux": ("x86_64", "aarch64"),
     "win32": ("AMD64", "ARM64"),
@@ -87,6 +87,7 @@ class Workspace:
         return next(written, keys[1 if self.tool == "poetry" else 0])
 
     def declarations(self, section: Section) -> list[Declaration]:
+        """Return what a section declares, for any platform."""
         manifest = self.manifests[section.member]
         found = [each for key in self.keys(section) for each in manifest.declarations(*key)]
         if section.kind != "extra":
@@ -129,9 +130,8 @@ class Workspace:
                     more += [(folders[each.name], "extra", extra) for extra in each.extras]
                 elif not (have and allows(str(each.specifier), have.version)):
                     return section.kind == "main"
-            sections += {Section(*each[:2], canonicalize_name(each[2])) for each in more} - {
-                *sections
-            }
+            included = {Section(member, kind, canonicalize_name(n)) for member, kind, n in more}
+            sections += included.difference(sections)
         return True
 
     def brings(self, section: Section, *names: str) -> bool:
@@ -152,9 +152,8 @@ class Workspace:
         if self.tool == "poetry":
             tables = manifest.table(*POETRY, "group")
             optional = [name for name in tables if manifest.get(*POETRY, "group", name, "optional")]
-            groups = [
-                each for each in groups if each.name not in {*map(canonicalize_name, optional)}
-            ]
+            left_out = {*map(canonicalize_name, optional)}
+            groups = [each for each in groups if each.name not in left_out]
         elif manifest.get(*UV, "default-groups") != "all":
             listed = manifest.get(*UV, "default-groups", kind=list)
             names = {"dev"} if listed is None else {*map(canonicalize_name, listed)}

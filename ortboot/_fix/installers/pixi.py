@@ -115,7 +115,7 @@ def _environments(lock: bytes) -> dict[tuple[str, str], dict[str, str]]:
 def _declare(
     draft: Draft, job: Job, manifest: Manifest, feature: Key, keeps_pins: bool
 ) -> tuple[str, ...]:
-    """Put a draft's packages into a feature, and return a remark on each bound that gives way."""
+    """Put a draft's packages into a feature, and return a remark on each bound that is dropped."""
     top, ours = _top(manifest), (*feature, "target", PLATFORM, "dependencies")
     from_conda = [(*top, "dependencies"), (*feature, "dependencies"), ours]
     from_pypi = [(*top, "pypi-dependencies"), (*feature, "pypi-dependencies")]
@@ -138,12 +138,12 @@ def _declare(
             if name not in bounds or line.is_ours or not declarations.applies(each):
                 continue
             pin = str(each.specifier)
-            gives_way = bool(pin) and not (keeps_pins and overlap(bounds[name], pin))
-            if gives_way:
+            is_overruled = bool(pin) and not (keeps_pins and overlap(bounds[name], pin))
+            if is_overruled:
                 remarks.append(declarations.OVERRULED.format(each))
             else:
                 bounds[name] = intersect(bounds[name], pin)
-            is_edited = each.name == GPU_WHEEL or (gives_way and place in from_pypi)
+            is_edited = each.name == GPU_WHEEL or (is_overruled and place in from_pypi)
             if is_edited and place[0] == "project" and manifest.builds_a_package():
                 raise Refusal(f"{manifest.path} publishes {each}, so it is not edited.")
             if each.name == GPU_WHEEL and has_one_platform:

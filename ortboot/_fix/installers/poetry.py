@@ -68,13 +68,14 @@ class PoetryPlanner(project.ProjectPlanner):
     def declare(self, section: Section, lines: Sequence[str], comment: str) -> Section:
         root = self.layout.root
         if section.kind == "extra":  # A line in any section can depend on an extra.
+            is_standard = root.get("project", "dependencies") is not None
+            extras = ("project", "optional-dependencies") if is_standard else (*POETRY, "extras")
             if section not in self.layout.sections():
-                is_standard = root.get("project", "dependencies") is not None
-                extras = (
-                    ("project", "optional-dependencies") if is_standard else (*POETRY, "extras")
-                )
                 root.set(*extras, section.name, value=[], comment=comment)
-            lines = [f"{line} and extra == '{section.name}'" for line in lines]
+            marker = f"extra == '{section.name}'"
+            lines = [
+                f"{line} and {marker}" if ";" in line else f"{line}; {marker}" for line in lines
+            ]
             section = self.layout.unpublished_main(".")
         key = self.layout.key_to_write(section)
         if key[:2] != POETRY:
@@ -108,7 +109,6 @@ class PoetryPlanner(project.ProjectPlanner):
 
     def _constrain(self, name: str, entries: list[dict[str, str]], comment: str) -> None:
         """Write into a group that nobody installs. All are resolved together, so it binds."""
-        self.layout.root.set(*POETRYS_CONSTRAINTS[:-1], "optional", value=True)
-        self.layout.root.set(
-            *POETRYS_CONSTRAINTS, name, value=inline_array(entries), comment=comment
-        )
+        root = self.layout.root
+        root.set(*POETRYS_CONSTRAINTS[:-1], "optional", value=True)
+        root.set(*POETRYS_CONSTRAINTS, name, value=inline_array(entries), comment=comment)
