@@ -7,6 +7,7 @@ import difflib
 import re
 from typing import Any, Iterator, Sequence
 
+from ortboot._advice import projects
 from ortboot._errors import Run, printable
 from ortboot._fix.files.text import decode
 from ortboot._fix.plan import Plan, Step, Write
@@ -16,7 +17,7 @@ from ortboot._system.output import json_heading, labelled_lines, problem_lines, 
 from ortboot._system.shell import detect_shell, format_command
 
 # uv and Poetry list a package by its name and version, and pixi by its file.
-LOCKED = re.compile(r'^name = "(.*)"\s+version = "(.*)"|^- (?:conda|pypi): .*/(\S*)', re.MULTILINE)
+LOCKED = re.compile(rf"{projects.LOCKED.pattern}|^- (?:conda|pypi): .*/(\S*)", re.MULTILINE)
 # Each of these matches what comes before a secret, and then the secret.
 SECRETS = (
     r"(://)(?!git@)[^\s/\"']+(?=@)",  # This is the login of a URL.

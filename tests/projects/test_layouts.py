@@ -304,7 +304,11 @@ def test_machine_without_a_gpu_gets_the_cpu_wheel_and_publishes_nothing(project)
 
 
 @pytest.mark.poetry
-@pytest.mark.parametrize("start", [POETRY, ONLY_ORTBOOT], ids=["unbuilt", "built"])
+@pytest.mark.parametrize(
+    "start",
+    [POETRY, ONLY_ORTBOOT + "[tool.poetry]\npackage-mode = false\n", ONLY_ORTBOOT],
+    ids=["own tables", "unbuilt", "built"],
+)
 def test_new_extra_of_poetry(project, start):
     project.with_poetry(start.replace('"ortboot"]', '"ortboot", "fastembed"]'))
     assert project.fix(*T4, "--extra", "gpu").returncode == 0

@@ -131,3 +131,10 @@ def test_fix_mends_a_colleagues_environment_that_had_both_wheels(project):
     assert project.ortboot("check").returncode == 1
     assert project.ortboot("fix", "--yes").returncode == 0
     assert "CUDA" in project.providers()
+
+
+@pytest.mark.poetry
+def test_colleagues_own_fix_with_poetry_changes_no_file(project):
+    fix_and_pull(project.with_poetry(APP))
+    pulled = project.own_files()
+    assert "Fixed." in project.fix("--yes").out and project.own_files() == pulled

@@ -68,3 +68,9 @@ def test_tensorrt_stays_in_the_stack_when_a_later_fix_does_not_name_it(project):
     metadata.write_text(metadata.read_text() + "Requires-Dist: tensorrt-cu12-libs==10.*\n")
     assert project.fix(*T4, "--upgrade").returncode == 0
     assert project.installed()["tensorrt-cu12-libs"] == "10.1" and not old.exists()
+
+
+def test_plan_lists_the_removal_of_an_empty_wheel_that_is_no_longer_used(project):
+    project.with_uv(APP).fix(*L4)
+    [old] = project.home.glob("ortboot-wheels/*")
+    assert project.plan()["steps"][-1] == {"kind": "remove", "path": str(old)}
