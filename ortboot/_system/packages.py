@@ -6,7 +6,6 @@ This module is slow to import and to use, so only fixes and reports use it.
 from __future__ import annotations
 
 import functools
-import json
 import re
 import sys
 from email.parser import HeaderParser
@@ -82,8 +81,8 @@ def read_packages(host: Host) -> dict[str, Package]:
             record = distribution.read_text("RECORD") if name in WHEELS else ""
             holds_ort = record is None or "\nonnxruntime/" in f"\n{record}"
             site = str(distribution.locate_file(""))
-            origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-            is_editable = origin.get("dir_info", {}).get("editable", False)
+            origin = distribution.read_text("direct_url.json") or ""
+            is_editable = bool(re.search(r'"editable":\s*true', origin))
             package = Package(version, requires, installer, site, holds_ort, is_editable)
             packages.setdefault(name, package)
         except Exception:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -158,3 +159,20 @@ def test_torch_pins_wheels_directly_and_through_the_toolkit():
         "nvidia-cudnn-cu13": ("torch", "==9.19"),
         "nvidia-cublas": ("cuda-toolkit", "==13.1"),
     }
+
+
+@pytest.mark.parametrize(
+    "origin, is_editable",
+    [
+        ('{"dir_info": {"editable": true}}', True),
+        ('{"dir_info":{}}', False),
+        ('{"url": "fi', False),
+    ],
+)
+def test_package_is_read_whatever_the_record_of_its_origin(tmp_path, origin, is_editable):
+    folder = tmp_path / "app-1.dist-info"
+    folder.mkdir()
+    (folder / "METADATA").write_text("Name: app\nVersion: 1\n")
+    (folder / "direct_url.json").write_text(origin)
+    found = packages.read_packages(SimpleNamespace(python_path=[str(tmp_path)]))
+    assert found["app"].is_editable == is_editable
