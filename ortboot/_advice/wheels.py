@@ -19,9 +19,8 @@ from ortboot._libraries import builds
 from ortboot._system.packages import allows, intersect, overlap
 
 NUMPY_1 = Wheel("numpy", "<2")
-CONDA_ORT = (
-    "onnxruntime"  # Only its build string tells whether it has CUDA. It brings its libraries.
-)
+# Only its build string tells whether it has CUDA. It brings its libraries along.
+CONDA_ORT = "onnxruntime"
 
 
 @dataclass

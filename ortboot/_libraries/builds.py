@@ -78,12 +78,6 @@ def cudnn_versions(cuda: int, major: int, target: Target) -> str:
     return f"=={major}.*" if releases.are_all_for_this_cuda else releases.versions
 
 
-def cudnn_runs(cuda: int, version: str, target: Target) -> bool:
-    """Return whether a release of cuDNN runs on a target. An unknown one only needs the driver."""
-    row = row_of(version, _cudnn_rows(target, cuda))
-    return runs(row, target) if row else target.driver_runs(cuda)
-
-
 def tensorrt_versions(cuda: int, target: Target) -> str:
     """Return a specifier for the wheels of TensorRT that serve every GPU of a target, or ""."""
     wheels = gpu_builds.TENSORRT_WHEELS.get(cuda)

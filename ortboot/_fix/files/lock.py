@@ -16,6 +16,7 @@ from ortboot._fix.files.manifest import parse_toml
 FILES = re.compile(r"^(?:sdist =|    \{ ?(?:url|file|filename) =).*\n", re.MULTILINE)
 # Both tools let a marker depend on a set of extras, which the standard does not provide for.
 EXTRA = re.compile(r"""\bextra ([=!])= ['"](.*?)['"]""")
+UVS_TABLES = {"extra": "optional-dependencies", "group": "dev-dependencies"}
 SYSTEMS = {"linux": "Linux", "win32": "Windows", "darwin": "Darwin"}
 
 
@@ -77,7 +78,7 @@ class Lock:
         self.members = {".": ""}
         self.pythons = document.get("requires-python", "")
         self.environments = " or ".join(document.get("supported-markers", ()))
-        self._conflicts = document.get("conflicts", ())
+        self._conflicts: list[set[str]] = []
         self._packages: dict[str, list[Any]] = {}
         self._roots: dict[Section, list[Any]] = {}
         self._reach = functools.lru_cache(maxsize=None)(self._walk)
@@ -123,15 +124,12 @@ class Lock:
             if folder == "." or package["name"] in manifest.get("members", ()):
                 self.members[folder] = package["name"]
                 self._roots[Section(folder)] = package.get("dependencies", [])
-                for kind, key in (
-                    ("extra", "optional-dependencies"),
-                    ("group", "dev-dependencies"),
-                ):
+                for kind, key in UVS_TABLES.items():
                     for name, edges in package.get(key, {}).items():
                         self._roots[Section(folder, kind, name)] = edges
         self._conflicts = [
-            {self._label(e["package"], k, e[k]) for e in each for k in ("extra", "group") if k in e}
-            for each in self._conflicts
+            {self._label(e["package"], k, e[k]) for e in each for k in UVS_TABLES if k in e}
+            for each in document.get("conflicts", ())
         ]
         self._labels = set().union(*self._conflicts)
 

@@ -69,9 +69,8 @@ class Manifest:
 
     def __init__(self, path: str, may_be_new: bool = False) -> None:
         self.path, self.folder = path, os.path.dirname(path)
-        is_new = may_be_new and not os.path.exists(path)
-        self._file = text.TextFile(path, b"", "") if is_new else text.read(path)
-        self._is_new = is_new
+        self._is_new = may_be_new and not os.path.exists(path)
+        self._file = text.TextFile(path, b"", "") if self._is_new else text.read(path)
         if b"\r" in self._file.content and b"\n" not in self._file.content:
             raise Refusal(f"{path} ends its lines with CR alone, which TOML does not allow.")
         self._document = parse_toml(self._file.text, f"{path} cannot be parsed")

@@ -261,16 +261,16 @@ class ProjectPlanner(ABC):
         """Return the plan that makes an edit, and syncs the environment with its lock."""
         job, wheels = self.job, self.draft.wheels
         locked = lock.packages(edit.target, self.layout.here, with_stand_ins=True)
-        remove, reinstall = wheels.remove, wheels.reinstall
         has_new_stand_in = any(each.path.endswith(".whl") for each in edit.writes)
-        again = [*reinstall, *([CPU_WHEEL] if has_new_stand_in else [])]
+        again = [*wheels.reinstall, *([CPU_WHEEL] if has_new_stand_in else [])]
         new = {n: each for n, each in locked.items() if n in again or each != job.installed(n)}
 
         writes = [each for each in edit.writes if each.content is not None]
         sync, with_pip = self.sync(edit.target), job.installation._replace(installer=self.pip)
         steps: list[Step] = [*self.variables, *writes, *lock_writes, *([sync] if new else [])]
-        if remove or reinstall:  # The first sync has made every download, so this gap is brief.
-            steps += [Run((*with_pip.pip("uninstall"), *remove, *reinstall)), sync]
+        to_uninstall = [*wheels.remove, *wheels.reinstall]
+        if to_uninstall:  # The first sync has made every download, so this gap is brief.
+            steps += [Run((*with_pip.pip("uninstall"), *to_uninstall)), sync]
         steps += [*wheels.install_aside(with_pip), *(e for e in edit.writes if e not in writes)]
         remarks = (*edit.remarks, *map(ASIDE.format, wheels.aside))
-        return Plan(tuple(steps), job.changes(new, remove), remarks=remarks)
+        return Plan(tuple(steps), job.changes(new, wheels.remove), remarks=remarks)
